@@ -57,32 +57,35 @@ def link_some(change: Change) -> bool:
     parents = {edge.parent for edge in edges}
     change.load(parents)
     change.load(deletion_key(key) for key in parents if not change.get(key))
-    news = {key: _mark_parent(change, key) for key in parents}
+    marked = {key: _mark_parent(change, key) for key in parents}
+    too_late: list[Edge] = []
     ended: list[tuple[Edge, ParentNews]] = []
     for edge in edges:
-        what = news[edge.parent]
+        what, doomed = marked[edge.parent]
         if edge.counted:
             file_under(change, edge, lanes.RESOLVED)
         elif what in ("done", "deleted") or (what == "failed" and edge.any_end):
             ended.append((edge, what))
         else:
             file_under(change, edge, lanes.AWAIT_END if edge.any_end else lanes.AWAIT_SUCCESS)
+            if doomed:
+                too_late.append(edge)
     _apply_news(change, ended)
+    _cancel_children(change, too_late)  # only these: a person may have retried the parent's other dependants
     return bool(records)
 
 
-def _mark_parent(change: Change, key: str) -> ParentNews:
+def _mark_parent(change: Change, key: str) -> tuple[ParentNews, bool]:
+    """Returns how the parent stands, and whether it was cancelled because it can never run."""
     parent = change.get(key)
     if parent is None:
-        return _news_of(None, deleted=change.get(deletion_key(key)) is not None)
+        return _news_of(None, deleted=change.get(deletion_key(key)) is not None), False
     if data := read_or_fail(change, parent):
         data.dependants = True
         amend(change, parent, data)  # always a write, so that an end that did not see the edge is tried again
-        if data.doomed:
-            cancel_dependants(change, key)
         if data.debounced and data.attempt_records and not data.wait:
             change.requeued_debounced.append(key)  # it may have failed before the newer job was committed
-    return _news_of(parent, deleted=False)
+    return _news_of(parent, deleted=False), bool(data and data.doomed)
 
 
 def tell_dependants(change: Change, news: dict[str, ParentNews]) -> bool:
@@ -151,18 +154,23 @@ def _cancel_some(change: Change, key: str, release: _Release) -> int:
     records = []
     if parent and parent.lane.startswith(lanes.CANCELLED):
         records = change.scan([lanes.AWAIT_SUCCESS + release.parent], _CHUNK, release.after)
-    children = [read_edge(record.body).child for record in records]
-    change.load(children)
-    for child in filter(None, map(change.get, children)):
-        if child.lane.startswith(lanes.HELD) and (data := read_or_fail(change, child)):
-            reason = f"it waited for the job {job_id(release.parent)}, which can no longer run"
-            cancel_for_good(change, child, data, reason)
+    _cancel_children(change, [read_edge(record.body) for record in records])
     if len(records) < _CHUNK:
         change.delete(key)
     else:
         release.after = records[-1].at, records[-1].key
         _store_releases(change, [release])
     return len(records)
+
+
+def _cancel_children(change: Change, edges: list[Edge]) -> None:
+    """Cancel the dependants that wait, on these edges, for a parent that can never run."""
+    change.load(edge.child for edge in edges)
+    for edge in edges:
+        child = change.get(edge.child)
+        if child and child.lane.startswith(lanes.HELD) and (data := read_or_fail(change, child)):
+            reason = f"it waited for the job {job_id(edge.parent)}, which can no longer run"
+            cancel_for_good(change, child, data, reason)
 
 
 def _apply_news(change: Change, edges: list[tuple[Edge, ParentNews]]) -> None:

@@ -111,3 +111,21 @@ def test_a_retried_dependant_survives_the_first_run_on_a_store(cron):
     middle.retry()
     run_due()
     assert tail.refresh().state == "done"
+
+
+def test_an_enqueue_after_a_job_that_can_never_run_cancels_only_itself(local_cron, work):
+    head = work.using(delay=60).enqueue()
+    middle = work.using(after=head).enqueue()
+    last = work.using(after=middle).enqueue()
+    run_due()
+    head.delete()
+    last.retry()
+    new = work.using(after=middle).enqueue()
+    follower = work.using(after=new).enqueue()
+    callback = work.using(after=middle, run_if="ended").enqueue()
+    run_due()
+    states = [job.refresh().state for job in (last, new, follower, callback)]
+    assert states == ["waiting", "cancelled", "cancelled", "done"]
+    middle.retry()
+    run_due()
+    assert last.refresh().state == "done"

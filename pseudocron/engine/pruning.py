@@ -1,6 +1,7 @@
 """Keeping history, transients and other short-lived records within bounds."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
@@ -15,24 +16,41 @@ from pseudocron.model import lanes
 from pseudocron.model.job import JobData, attempt_keys, read_job
 from pseudocron.model.record import SECOND, Record
 from pseudocron.runtime import Runtime
+from pseudocron.stores.protocol import Position
 
 _CHUNK = 500  # about two batches of outcomes: pruning keeps up, and holds none of them up for long
 _RECOUNT = 12  # chunks; another process may be pruning too
 
 
-def prune(runtime: Runtime, *, age: float | None = None, keep: int | None = None) -> Iterator[int]:
-    """Delete done and cancelled jobs past the age or the count, yielding the size of each chunk.
+@dataclass
+class Bookmark:
+    """Lets one pruning start behind the jobs that the one before had to keep for their dependants."""
 
-    Failed jobs stay, and so does a job that a dependant still needs.
+    kept: tuple[Position | None, int] = None, 0  # the last such job, and how many there are
+
+
+def prune(runtime: Runtime, *, age: float | None = None, keep: int | None = None) -> Iterator[int]:
+    """Prune history and then all expired records, yielding how many jobs each chunk deleted."""
+    yield from prune_history(runtime, Bookmark(), age=age, keep=keep)
+    while prune_expired(runtime):
+        yield 0
+
+
+def prune_history(
+    runtime: Runtime, bookmark: Bookmark, *, age: float | None = None, keep: int | None = None
+) -> Iterator[int]:
+    """Delete done and cancelled jobs past the age or the count, yielding how many each chunk deleted.
+
+    Failed jobs stay. So does a job that a dependant still needs, and it does not count towards `keep`.
     """
     store, now = runtime.store, runtime.now()
     before = now - int((runtime.settings.history_age if age is None else age) * SECOND)
     history = [*store.lanes(lanes.DONE), *store.lanes(lanes.CANCELLED)]
     keep = runtime.settings.history_count if keep is None else keep
-    after, excess, aged = None, 0, False
+    (after, kept), excess, aged = bookmark.kept, 0, False
     for chunk in count():
         if chunk % _RECOUNT == 0:
-            excess = store.count(history, 2**31) - keep
+            excess = store.count(history, 2**31) - keep - kept
         size = _CHUNK if aged else min(max(excess, 1), _CHUNK)
         found = store.scan(history, size, after=after, payloads=False)
         old = [record for index, record in enumerate(found) if index < excess or record.at < before]
@@ -40,12 +58,13 @@ def prune(runtime: Runtime, *, age: float | None = None, keep: int | None = None
             break
         if store.count([lanes.NEW_EDGES], 1):
             settle_dependencies(runtime)  # or one of these may not know yet that others need it
-        erased = change_jobs(runtime, partial(_erase_history, old), old)
+        erased, needed = change_jobs(runtime, partial(_erase_history, old), old)
+        if needed:
+            kept += len(needed)
+            bookmark.kept = (needed[-1].at, needed[-1].key), kept
         after, excess, aged = (old[-1].at, old[-1].key), excess - len(old), found[-1].at < before
-        _delete_expired(runtime, now)
+        prune_expired(runtime)
         yield erased
-    while _delete_expired(runtime, now):
-        yield 0
 
 
 def settle_dependencies(runtime: Runtime) -> None:
@@ -55,12 +74,13 @@ def settle_dependencies(runtime: Runtime) -> None:
             pass
 
 
-def _delete_expired(runtime: Runtime, now: int) -> bool:
+def prune_expired(runtime: Runtime) -> bool:
     """True if there may be more. Each job from a broker leaves such a record, so this must keep up too."""
-    return all(transact(runtime.store, partial(delete_expired, now)) for _ in range(3))
+    return all(transact(runtime.store, partial(delete_expired, runtime.now())) for _ in range(3))
 
 
-def _erase_history(records: list[Record], change: Change) -> int:
+def _erase_history(records: list[Record], change: Change) -> tuple[int, list[Record]]:
+    """Returns how many of these jobs it deleted, and those that a dependant still needs."""
     change.load(record.key for record in records)
     jobs = []
     for record in records:
@@ -70,11 +90,12 @@ def _erase_history(records: list[Record], change: Change) -> int:
             jobs.append((record, read_job(record.body)))
         except msgspec.DecodeError:
             jobs.append((record, JobData("", 0)))  # damaged, and about to go anyway
+    needed = set[str]()
     if parents := [record.key for record, data in jobs if data.dependants]:
         needed = edges.still_needed(change, parents)
         jobs = [(record, data) for record, data in jobs if record.key not in needed]
     erase(change, jobs, keep_unique_for=True)
-    return len(jobs)
+    return len(jobs), [record for record in records if record.key in needed]
 
 
 def erase(change: Change, jobs: list[tuple[Record, JobData]], *, keep_unique_for: bool) -> None:

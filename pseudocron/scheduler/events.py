@@ -1,6 +1,6 @@
 """WP-Cron's events: schedules that are made at run time, and found by their hook and args."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from pseudocron.engine.changes import change_jobs
@@ -97,12 +97,17 @@ class Events:
         recurrence: str = "",
         interval: int = 0,
         previous: str = "",
-        unknown: dict[str, Any] | None = None,
+        *,
+        replaces: Sequence[Schedule] = (),
     ) -> None:
+        """The new event takes over the runs of the removed events that it `replaces`."""
         words = from_interval(interval).words if interval else "Once"
-        data = ScheduleData(self._hook, "", words, at - interval, self.change.now, previous, unknown=unknown)
+        data = ScheduleData(self._hook, "", words, at - interval, self.change.now, previous)
         data.index, data.recurrence, data.interval = self._index, recurrence, interval
-        schedule.save(self.change, Schedule(self._key(at, recurrence), at, data, self._payload, None))
+        event = Schedule(self._key(at, recurrence), at, data, self._payload, None)
+        if replaces:
+            schedule.inherit(self.change, event, replaces)
+        schedule.save(self.change, event)
         self.change.get(self._lock)
         self.change.put(self._lock, lanes.KEPT, 0, "null")
 

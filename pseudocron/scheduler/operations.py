@@ -86,7 +86,7 @@ def set_paused(runtime: Runtime, key: str, paused: bool) -> bool:
         if found.data.paused == paused:
             return False
         if paused:
-            schedule.stop_last_run(change, found, "Its schedule was paused.")
+            schedule.stop_runs(change, found, "Its schedule was paused.")
         elif found.at <= change.now and found.recurrence:
             schedule.tick(change, found)  # no runner was there to let this tick pass
         found.data.paused = paused
@@ -114,7 +114,7 @@ def run_now(runtime: Runtime, key: str, *, use_tick: bool = False) -> Record:
 
 
 def delete(runtime: Runtime, key: str) -> None:
-    """Delete an event or an orphaned schedule, and stop its last run."""
+    """Delete an event or an orphaned schedule, and stop its runs."""
 
     def work(change: Change, found: Schedule) -> None:
         if found.declared and found.recurrence:

@@ -1,5 +1,6 @@
 """One schedule or event: its record, and how its runs follow each other."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pseudocron.engine import enqueue
@@ -8,7 +9,7 @@ from pseudocron.engine.transitions import Change, amend, move
 from pseudocron.model import lanes
 from pseudocron.model.body import Body, reader, to_body
 from pseudocron.model.errors import WrongState
-from pseudocron.model.job import TASK_PREFIX, JobData
+from pseudocron.model.job import NO_RETRY, TASK_PREFIX, JobData
 from pseudocron.model.record import FOREVER, Record
 from pseudocron.model.recurrence import Recurrence, from_interval
 from pseudocron.model.recurrence.stored import from_text
@@ -32,6 +33,7 @@ class ScheduleData(Body):
     anchor: int  # where an interval counts from
     since: int  # when it last ticked or was defined
     previous: str = ""  # key of the job of its last run
+    requeued: tuple[str, ...] = ()  # keys of other runs that may be going, as after a retry by hand
     paused: bool = False
     # Only for an event.
     index: str = ""  # the lane that lists the events of its hook and args
@@ -72,13 +74,23 @@ class Schedule:
             return f"{self.data.hook.removeprefix(TASK_PREFIX)}:{self.data.key}"
         return self.key.removeprefix(DECLARED) if self.declared else self.data.hook
 
+    @property
+    def runs(self) -> list[str]:
+        """The keys of its runs that may be waiting or running."""
+        return [key for key in dict.fromkeys([self.data.previous, *self.data.requeued]) if key]
+
+    @property
+    def is_over(self) -> bool:
+        """Whether its record is to be removed, since no tick follows."""
+        return not self.declared and not (self.recurrence and self.at < FOREVER)
+
     def next_after(self, after: int) -> int:
         return (self.recurrence and self.recurrence.next_after(after, self.data.anchor)) or FOREVER
 
 
 def load(change: Change, schedules: list[Schedule]) -> None:
     """Read in one call what changing these schedules needs."""
-    keys = [one.data.previous for one in schedules if one.data.previous]
+    keys = [key for one in schedules for key in one.runs]
     change.load(keys + [INDEX + one.key for one in schedules if one.data.index])
 
 
@@ -98,7 +110,7 @@ def save(change: Change, schedule: Schedule) -> None:
 
 
 def remove(change: Change, schedule: Schedule) -> None:
-    """Take out the schedule, and leave its last run as it is."""
+    """Take out the schedule, and leave its runs as they are."""
     change.delete(schedule.key)
     if schedule.data.index:
         change.delete(INDEX + schedule.key)
@@ -106,20 +118,33 @@ def remove(change: Change, schedule: Schedule) -> None:
 
 def delete(change: Change, schedule: Schedule) -> None:
     remove(change, schedule)
-    stop_last_run(change, schedule, "Its schedule was deleted.")
+    stop_runs(change, schedule, "Its schedule was deleted.")
 
 
-def stop_last_run(change: Change, schedule: Schedule, why: str) -> None:
+def stop_runs(change: Change, schedule: Schedule, why: str) -> None:
     """A run that waits is cancelled. One that is going may finish, but is not tried again."""
-    record, data = _last_run(change, schedule)
-    if record is None or data is None or not data.next_tick:
-        return
-    state = lanes.state_of(record.lane)
-    if state == "waiting":
-        _end(change, "cancel", record, data, why)
-    elif state == "running":
-        data.schedule_stopped = True
-        amend(change, record, data)
+    change.load(schedule.runs)
+    for key in schedule.runs:
+        record, data = _unfinished_run(change, key)
+        if record is None or data is None:
+            continue
+        state = lanes.state_of(record.lane)
+        if state == "waiting":
+            _end(change, "cancel", record, data, why)
+        elif state == "running":
+            data.schedule_stopped = True
+            amend(change, record, data)
+
+
+def inherit(change: Change, new: Schedule, old: Sequence[Schedule]) -> None:
+    """Hand the runs of events to the one that replaces them, which may have another key."""
+    new.data.previous, new.data.unknown = old[0].data.previous, old[0].data.unknown
+    runs = dict.fromkeys(key for one in old for key in one.runs)
+    new.data.requeued = tuple(runs)
+    for record in filter(None, map(change.get, runs)):
+        if (data := read_or_fail(change, record)) and data.schedule_key != new.key:
+            data.schedule_key = new.key
+            amend(change, record, data)
 
 
 def tick(change: Change, schedule: Schedule, into: str = "") -> Record | None:
@@ -136,7 +161,10 @@ def tick(change: Change, schedule: Schedule, into: str = "") -> Record | None:
 
 
 def run_now(change: Change, schedule: Schedule) -> Record:
-    """Queue one run now. The schedule does not move, but a single event is used up."""
+    """Queue one run now. The schedule does not move, but a single event is used up.
+
+    The run of a paused schedule is not retried.
+    """
     run = _add_run(change, schedule, 0, "")
     if run is None:
         raise WrongState(f"A run of {schedule.name!r} is already waiting or running")
@@ -145,10 +173,14 @@ def run_now(change: Change, schedule: Schedule) -> Record:
 
 
 def _save_unless_over(change: Change, schedule: Schedule) -> None:
-    if schedule.declared or (schedule.recurrence and schedule.at < FOREVER):
-        save(change, schedule)
-    else:
+    if schedule.is_over:
         remove(change, schedule)
+        return
+    requeued = filter(None, map(change.get, schedule.data.requeued))
+    schedule.data.requeued = tuple(
+        run.key for run in requeued if lanes.state_of(run.lane) in ("waiting", "running")
+    )
+    save(change, schedule)
 
 
 def _add_run(change: Change, schedule: Schedule, due: int, into: str) -> Record | None:
@@ -159,7 +191,9 @@ def _add_run(change: Change, schedule: Schedule, due: int, into: str) -> Record 
     if not schedule.data.index:
         data.schedule = schedule.name
     if schedule.recurrence:
-        data.next_tick = schedule.at
+        data.next_tick = NO_RETRY if schedule.data.paused else schedule.at
+    if not schedule.is_over:
+        data.schedule_key = schedule.key
     if policy.expires and due:
         # Missed ticks merge, so the run has expired only if the latest of them has.
         recent = schedule.next_after(max(now - policy.expires, 0))
@@ -174,8 +208,8 @@ def _add_run(change: Change, schedule: Schedule, due: int, into: str) -> Record 
     return run
 
 
-def _last_run(change: Change, schedule: Schedule) -> tuple[Record | None, JobData | None]:
-    record = change.get(schedule.data.previous) if schedule.data.previous else None
+def _unfinished_run(change: Change, key: str) -> tuple[Record | None, JobData | None]:
+    record = change.get(key) if key else None
     if record is None or record.lane.startswith((lanes.DONE, lanes.CANCELLED)):
         return None, None
     return record, read_or_fail(change, record)
@@ -187,7 +221,7 @@ def _make_way(change: Change, schedule: Schedule, new: JobData, *, is_tick: bool
     A run that is going takes the tick as its own, and so does one that has yet to start. One that waits
     for a retry ends, since the new run takes its place.
     """
-    record, old = _last_run(change, schedule)
+    record, old = _unfinished_run(change, schedule.data.previous)
     if record is None or old is None:
         return True
     state = lanes.state_of(record.lane)
@@ -205,7 +239,7 @@ def _make_way(change: Change, schedule: Schedule, new: JobData, *, is_tick: bool
         _end(change, "fail" if failures < KEPT_FAILURES else "cancel", record, old, _REPLACED)
         return True
     if is_tick:
-        old.next_tick = new.next_tick
+        old.next_tick, old.schedule_key = new.next_tick, new.schedule_key
         if old.expires != new.expires and not old.wait:  # one that sleeps has started in time
             change.expiries[record.key] = old.expires = new.expires
         amend(change, record, old)

@@ -1,8 +1,12 @@
 """A schedule that is stopped runs no more, and one that keeps failing stays bounded."""
 
-import pytest
+from datetime import timedelta
+from types import SimpleNamespace
 
-from pseudocron import NeedsReview, PseudoCron, Retry, WrongState, add_action, recurring
+import pytest
+from apscheduler.triggers.date import DateTrigger
+
+from pseudocron import Fail, NeedsReview, PseudoCron, Retry, WrongState, add_action, recurring, task
 from pseudocron.admin import schedules
 from pseudocron.registry import registry
 from pseudocron.scheduler import schedule
@@ -45,6 +49,124 @@ def test_a_run_that_was_going_at_the_pause_is_not_retried(cron, ran, error):
     assert job.state == "failed"
     job.retry()  # a person may still ask for it
     assert (harness.drain(), job.refresh().state) == (1, "done")
+
+
+@pytest.fixture(params=["paused schedule", "paused task schedule", "deleted task schedule", "deleted event"])
+def hourly(request, local_cron, clock, ran):
+    """A schedule whose runs raise `hourly.error`, and `hourly.stop()` to pause or delete it."""
+    cron, found = local_cron, SimpleNamespace(error=Fail, during=lambda: None, harness=Harness(local_cron))
+
+    def handler():
+        ran.append(1)
+        found.during()
+        raise found.error("no")
+
+    if "task" in request.param:
+        task(handler, name="h", backoff=60)
+        cron.schedule_task("h", "hourly", key=1)
+    elif "event" in request.param:
+        add_action("h", handler, backoff=60)
+        cron.schedule_event(clock() + HOUR, "hourly", "h")
+    else:
+        recurring("hourly", name="h", backoff=60)(handler)
+    (item,) = schedules.list_schedules(cron.runtime).items
+    found.ref = item.ref
+    if "paused" in request.param:
+        found.stop = lambda: schedules.set_paused(cron.runtime, item.ref, True)
+    else:
+        found.stop = lambda: schedules.delete(cron.runtime, item.ref)
+    return found
+
+
+@pytest.fixture(params=["retry", "approve"])
+def ended_run(request, local_cron, hourly):
+    """A run that has failed or is in review, and the method that queues it again. It then raises."""
+    hourly.error = Fail if request.param == "retry" else NeedsReview
+    assert hourly.harness.advance(HOUR) == 1
+    (run,) = local_cron.find_jobs()
+    return run, getattr(run, request.param)
+
+
+@pytest.mark.parametrize("later_runs", [0, 2])
+def test_stopping_cancels_a_run_that_a_person_queued_again(hourly, ended_run, later_runs):
+    run, queue_again = ended_run
+    for _ in range(later_runs):
+        assert hourly.harness.advance(HOUR) == 1
+    hourly.error = OSError
+    queue_again()
+    assert [hourly.harness.drain(), hourly.harness.advance(60)] == [1, 1]
+    hourly.stop()
+    assert (run.refresh().state, hourly.harness.advance(HOUR)) == ("cancelled", 0)
+
+
+def test_such_a_run_is_found_after_the_next_tick(hourly, ended_run):
+    run, queue_again = ended_run
+    hourly.error = lambda _: Retry(after=10 * HOUR)
+    queue_again()
+    assert [hourly.harness.drain(), hourly.harness.advance(HOUR)] == [1, 1]
+    assert run.refresh().state == "waiting"
+    hourly.stop()
+    assert run.refresh().state == "cancelled"
+
+
+def test_such_a_run_that_is_going_at_the_stop_is_not_retried(hourly, ended_run):
+    run, queue_again = ended_run
+    hourly.error, hourly.during = OSError, hourly.stop
+    queue_again()
+    assert (hourly.harness.drain(), run.refresh().state) == (1, "failed")
+
+
+def test_a_run_that_is_queued_again_after_the_stop_gets_one_attempt(hourly, ended_run):
+    run, queue_again = ended_run
+    hourly.stop()
+    hourly.error = OSError
+    queue_again()
+    assert (hourly.harness.drain(), run.refresh().state) == (1, "failed")
+
+
+def test_stopping_cancels_the_retry_of_a_run_now(local_cron, hourly):
+    hourly.error = OSError
+    run = schedules.run_now(local_cron.runtime, hourly.ref)
+    assert (hourly.harness.drain(), run.refresh().state) == (1, "waiting")
+    hourly.stop()
+    assert run.refresh().state == "cancelled"
+
+
+@pytest.mark.parametrize("hourly", ["paused schedule", "paused task schedule"], indirect=True)
+def test_run_now_on_a_paused_schedule_gives_one_attempt(local_cron, hourly):
+    hourly.error = OSError
+    hourly.stop()
+    run = schedules.run_now(local_cron.runtime, hourly.ref)
+    assert (hourly.harness.drain(), run.refresh().state) == (1, "failed")
+    schedules.set_paused(local_cron.runtime, hourly.ref, False)
+    run.retry()
+    assert (hourly.harness.drain(), run.refresh().state) == (1, "waiting")
+
+
+@pytest.mark.parametrize("hourly", ["deleted event"], indirect=True)
+def test_an_event_that_is_moved_keeps_its_runs(local_cron, hourly, ended_run):
+    run, queue_again = ended_run
+    assert local_cron.reschedule_event(local_cron.next_scheduled("h"), "daily", "h")
+    hourly.error = OSError
+    queue_again()
+    assert (hourly.harness.drain(), run.refresh().state) == (1, "waiting")
+    assert local_cron.clear_scheduled_hook("h") == 1
+    assert run.refresh().state == "cancelled"
+
+
+def test_the_last_run_of_a_schedule_that_has_ended_keeps_its_retries(local_cron, clock):
+    errors = [OSError(), Fail("no")]
+
+    @task(name="h", backoff=60)
+    def handler():
+        raise errors.pop()
+
+    local_cron.schedule_task("h", DateTrigger(clock.now + timedelta(hours=1)), key=1)
+    harness = Harness(local_cron)
+    harness.advance(HOUR)
+    (run,) = local_cron.find_jobs(state="failed")
+    run.retry()
+    assert (harness.drain(), run.refresh().state) == (1, "waiting")
 
 
 REMOVALS = {

@@ -21,6 +21,7 @@ class Job:
     debounced: bool = False
     debounce_until: float = inf
     next_tick: float = inf  # for the run of a schedule, until a person takes it over
+    is_run: bool = False  # of the schedule or event that is named as its task
 
     state: str = "waiting"
     attempts: int = 0

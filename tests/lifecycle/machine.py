@@ -101,6 +101,13 @@ class Lifecycle(ScheduleRules):
             self.world.settle()
             self._act(head, list(self.model.jobs.values())[first])
 
+    @rule(task=tasks)
+    def enqueue_beside_a_retried_dependant(self, task):
+        """A chain loses its head. Its last job is retried, and then the middle one gets another dependant."""
+        self.enqueue_chain(task, {}, "delete")
+        self._act("retry", pick(list(self.model.jobs.values()), 0))
+        self.enqueue(task, "a", {}, {}, [1])
+
     @precondition(lambda self: self.model.jobs)
     @rule(task=tasks, options=job_options, after=parent_picks, run_if=conditions, follower=st.booleans())
     def enqueue_callback(self, task, options, after, run_if, follower):
@@ -257,6 +264,15 @@ class Lifecycle(ScheduleRules):
         assert change(name) if kind == "task" else change(queue=name)
 
     @precondition(lambda self: self.model.having("done", "cancelled"))
+    @rule(busy=st.booleans())
+    def prune(self, busy):
+        self.world.prune(busy)
+
     @rule()
-    def prune(self):
-        self.world.prune()
+    def prune_behind_needed_jobs(self):
+        """The older two of three cancelled jobs have dependants."""
+        for after in [], [0], [], [0], []:
+            self.enqueue(TASKS[0], "a", {}, {}, after)
+        for job in list(self.model.jobs.values())[-5::2]:
+            self._act("cancel", job)
+        self.world.prune(busy=True)

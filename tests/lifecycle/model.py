@@ -24,6 +24,7 @@ class Model:
         self.jobs = {}
         self.keys = {}  # (task, unique): the last job to take it, even if that has been pruned
         self.paused = set()  # ("task" or "queue", name)
+        self.schedules = {}  # by task
         self.starts = []  # task, account, time, and whether the present rate has counted it
 
     def having(self, *states):
@@ -53,9 +54,8 @@ class Model:
         self.jobs[job.id] = job
         self._take_key(job)
         self._release(job)
-        for parent in job.parents:
-            if parent.doomed:
-                self._cancel_dependants(parent)
+        if job.run_if == "done" and any(parent.doomed for parent in job.parents):
+            self._doom(job)
 
     def _take_key(self, job):
         if job.unique:
@@ -238,6 +238,12 @@ class Model:
 
     def _take_over(self, job):
         job.due, job.expires, job.next_tick = self.clock(), inf, inf
+        if job.is_run:
+            schedule = self.schedules.get(job.task)
+            if schedule:
+                schedule.runs.append(job)
+            if not schedule or schedule.paused:
+                job.next_tick = -inf  # it gets the one attempt that was asked for
         self.move(job, "waiting")
 
     def delete(self, job):

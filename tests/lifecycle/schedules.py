@@ -1,6 +1,6 @@
 """What the manual says a schedule or a recurring event does at each tick."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 
 from tests.lifecycle.job import Job
@@ -17,29 +17,33 @@ class Schedule:
     due: float
     paused: bool = False
     last: Job | None = None
+    runs: list = field(default_factory=list)
 
     def tick(self):
         """Move on to the next tick. True if this one gives a run."""
         now = self.model.clock()
         assert self.due <= now, f"{self.task} ticked early"
         self.due = now + self.interval - (now - self.due) % self.interval
-        return not self.paused and self._make_way()
+        return not self.paused and self.make_way(is_tick=True)
 
     def add_run(self, job_id):
-        self.last = self.model.jobs[job_id] = Job(job_id, self.task, self.model.clock(), next_tick=self.due)
+        next_tick = -inf if self.paused else self.due
+        self.last = Job(job_id, self.task, self.model.clock(), next_tick=next_tick, is_run=True)
+        self.model.jobs[job_id] = self.last
+        self.runs.append(self.last)
 
-    def stop_last_run(self):
-        last = self.last
-        if last and last.id in self.model.jobs and last.next_tick != inf:
-            if last.state == "waiting":
-                self.model.move(last, "cancelled")
-            elif last.state == "running":
-                last.schedule_stopped = True
+    def stop_runs(self):
+        for run in self.runs:
+            if run.id in self.model.jobs and run.state == "waiting":
+                self.model.move(run, "cancelled")
+            elif run.state == "running":
+                run.schedule_stopped = True
 
     def _count(self, state):
         return sum(job.task == self.task for job in self.model.having(state))
 
-    def _make_way(self):
+    def make_way(self, *, is_tick):
+        """Whether a new run may be added."""
         last, model = self.last, self.model
         if not last or last.id not in model.jobs or last.state in ("done", "cancelled"):
             return True
@@ -52,5 +56,6 @@ class Schedule:
         if last.state == "waiting" and last.has_run and not last.was_interrupted and not last.wait:
             model.move(last, "failed" if self._count("failed") < KEPT_FAILURES else "cancelled")
             return True
-        last.next_tick = self.due
+        if is_tick:
+            last.next_tick = self.due
         return False

@@ -1,5 +1,7 @@
 """The product and the model side by side, and the checks that they agree."""
 
+from dataclasses import replace
+
 from pseudocron import PseudoCron, add_action, recurring
 from pseudocron.admin import schedules
 from pseudocron.engine.pruning import prune
@@ -7,6 +9,7 @@ from pseudocron.engine.transaction import each_record
 from pseudocron.model.lanes import CLOSED_LIMITS
 from pseudocron.model.record import FOREVER
 from pseudocron.registry import registry
+from pseudocron.runner.pruner import Pruner
 from pseudocron.testing import Clock
 from tests.lifecycle.model import BACKOFF, Model
 from tests.lifecycle.runners import Runner, handler
@@ -26,7 +29,7 @@ class World:
         self.model = Model(self.clock)
         self.cron = None
         self.runners = []
-        self.schedules = {}
+        self.schedules = self.model.schedules
         self.seen = {}  # the product's jobs by id, as last read
 
     def deploy(self, tasks, declare):
@@ -178,8 +181,18 @@ class World:
             assert found.attempts == attempts, f"A job has spent {found.attempts} attempts: {job}"
             assert found.result == job.result, f"A job has the result {found.result!r}: {job}"
 
-    def prune(self):
-        list(prune(self.cron.runtime, keep=0))
+    def _prune_between_batches(self):
+        """As a busy runner does: one chunk at a time, while more jobs keep ending."""
+        runtime, settings = self.cron.runtime, self.cron.runtime.settings
+        runtime.settings = replace(settings, history_count=0)
+        pruner = Pruner(runtime)
+        for _ in self.model.having("done", "cancelled"):
+            pruner.history_grew(1)
+            pruner.step(idle=False)
+        runtime.settings = settings
+
+    def prune(self, busy):
+        self._prune_between_batches() if busy else list(prune(self.cron.runtime, keep=0))
         model, left = self.model, {job.id for job in self.cron.find_jobs(limit=10_000)}
         for job in model.having("done", "cancelled"):
             awaited = [

@@ -1,4 +1,4 @@
-"""Where the site can reach itself. This comes from a setting or the accepted socket, never from a header."""
+"""Where the site can reach itself. This comes from a setting or our own sockets, never from a header."""
 
 import http.client
 import os
@@ -6,15 +6,18 @@ import socket
 import ssl
 import stat
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from ipaddress import ip_address
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import urlsplit
 from wsgiref.types import WSGIEnvironment
 
+Endpoint: TypeAlias = tuple[str, int] | str  # a host and port, or the path of a unix socket
+
 
 class Address(NamedTuple):
-    endpoint: tuple[str, int] | str  # a host and port, or the path of a unix socket
+    endpoint: Endpoint
     tls: bool
     configured: str | None = None  # the `loopback_url` that it came from
 
@@ -36,23 +39,56 @@ def from_request(environ: WSGIEnvironment) -> Address | None:
     return None
 
 
-def from_scope(scope: Mapping[str, Any]) -> Address | None:
-    """An ASGI server reports its socket. A test client or an adapter puts the request's host there."""
+def from_scope(scope: Mapping[str, Any], listening: Collection[Endpoint]) -> Address | None:
+    """The socket that the scope names, if it is one of `listening`.
+
+    An ASGI server names its own, but middleware, an adapter or a test client may put any address there.
+    """
     host, port = scope.get("server") or ("", None)
     # Servers take the scheme from these headers, and the proxy that sends them has usually ended the TLS.
     forwarded = any(name in (b"x-forwarded-proto", b"forwarded") for name, _ in scope.get("headers", ()))
     tls = scope.get("scheme") in ("https", "wss") and not forwarded
     try:
-        if not int(port or 0):
-            return Address(host, tls) if stat.S_ISSOCK(os.stat(host).st_mode) else None
+        if not (port := int(port or 0)):
+            return Address(host, tls) if host in listening else None
         ip = ip_address(host)
-        if ip.is_unspecified:
-            host = "127.0.0.1" if ip.version == 4 else "::1"
-        with socket.socket(socket.AF_INET if ip.version == 4 else socket.AF_INET6) as probe:
-            probe.bind((host, 0))  # fails unless the address is this machine's
-        return Address((host, int(port or 0)), tls)
-    except (OSError, ValueError):
+    except ValueError:
         return None
+    is_v4 = ip.version == 4 or getattr(ip, "ipv4_mapped", None)
+    anywhere, local = ("0.0.0.0", "127.0.0.1") if is_v4 else ("::", "::1")
+    if (anywhere, port) in listening:
+        return Address((local, port), tls)
+    return Address((host, port), tls) if (host, port) in listening else None
+
+
+def listening_endpoints() -> set[Endpoint]:
+    """Where an event loop of this process listens. Empty on a system that lists no open files."""
+    found = set[Endpoint]()
+    with suppress(OSError):
+        for name in os.listdir("/proc/self/fd" if sys.platform == "linux" else "/dev/fd"):
+            with suppress(OSError):  # it may have been closed since
+                found.update(_endpoints_of(int(name)))
+    return found
+
+
+def _endpoints_of(descriptor: int) -> list[Endpoint]:
+    # A loop's sockets never block. Wrapping one that does could change its mode, under a default timeout.
+    if not stat.S_ISSOCK(os.fstat(descriptor).st_mode) or os.get_blocking(descriptor):
+        return []
+    borrowed = socket.socket(fileno=descriptor)
+    try:
+        if borrowed.type != socket.SOCK_STREAM:
+            return []
+        with suppress(OSError):  # only a connection has a peer; macOS cannot be asked for SO_ACCEPTCONN
+            borrowed.getpeername()
+            return []
+        endpoint = _address(borrowed.getsockname(), tls=False).endpoint
+        on_any_v6 = isinstance(endpoint, tuple) and endpoint[0] == "::"
+        if on_any_v6 and not borrowed.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY):
+            return [endpoint, ("0.0.0.0", int(endpoint[1]))]
+        return [endpoint]
+    finally:
+        borrowed.detach()
 
 
 def _address(name: Any, *, tls: bool) -> Address:

@@ -19,7 +19,15 @@ from pseudocron.engine.transaction import transact
 from pseudocron.runner.lease import signature
 from pseudocron.runtime import Runtime
 from pseudocron.signing import Signer
-from pseudocron.web.address import Address, connect, from_request, from_scope, from_url
+from pseudocron.web.address import (
+    Address,
+    Endpoint,
+    connect,
+    from_request,
+    from_scope,
+    from_url,
+    listening_endpoints,
+)
 
 PREFIX = "/_pseudocron"
 RUN_PATH = f"{PREFIX}/run"
@@ -35,7 +43,7 @@ _FAILURES = (OSError, ValueError, http.client.HTTPException)
 
 Cause = Literal[
     "ok",
-    "no-address",  # the server shows no socket, and `loopback_url` is not set
+    "no-address",  # the server shows no socket of this process, and `loopback_url` is not set
     "unauthorized",
     "redirect",
     "tls",
@@ -54,6 +62,7 @@ class Loopback:
         url = runtime.settings.loopback_url
         self._address = from_url(url) if url else None
         self._mount: str | None = None  # None until the first request
+        self._listening: set[Endpoint] | None = None  # read once, since a busy server has many sockets
         self._born = time.monotonic()
         self.relieved = False  # the last run request came from a worker that was leaving
         self._rest_until = 0.0
@@ -70,8 +79,10 @@ class Loopback:
 
     def _learn_from_scope(self, scope: Mapping[str, Any]) -> None:
         if not self._runtime.settings.loopback_url:
+            if self._listening is None:
+                self._listening = listening_endpoints()
             # Not kept for good: a visitor's header can make us mistake the scheme.
-            self._address = from_scope(scope) or self._address
+            self._address = from_scope(scope, self._listening) or self._address
         # In a mounted Starlette app, `app_root_path` is the part that the server puts in front by itself.
         mount = scope.get("root_path", "").removeprefix(scope.get("app_root_path", ""))
         self._mount = mount.encode().decode("latin-1")  # as WSGI has it

@@ -1,5 +1,7 @@
 import asyncio
 import functools
+import os
+import socket
 import threading
 from contextlib import asynccontextmanager
 
@@ -13,7 +15,7 @@ from starlette.testclient import TestClient
 
 from pseudocron import InvalidInput, PseudoCron, context, current_job, task
 from pseudocron.testing import Harness
-from pseudocron.web.address import Address, from_scope
+from pseudocron.web.address import Address, from_scope, listening_endpoints
 from tests.support.waiting import wait_for
 
 
@@ -207,14 +209,36 @@ def test_quart_jobs_have_an_app_context_whose_clean_up_cannot_fail_them(served, 
             {"server": ("127.0.0.1", 1), "scheme": "https", "headers": [(b"x-forwarded-proto", b"https")]},
             Address(("127.0.0.1", 1), False),
         ),
+        ({"server": ("::ffff:192.0.2.1", 8000)}, Address(("127.0.0.1", 8000), False)),
+        ({"server": ("site.sock", None)}, Address("site.sock", False)),
+        ({"server": ("127.0.0.1", 2)}, None),
+        ({"server": ("127.0.0.2", 1)}, None),
+        ({"server": ("::1", 8000)}, None),
         ({"server": ("testserver", 80)}, None),
         ({"server": ("192.0.2.1", 80)}, None),
         ({"server": ("no-such-socket", None)}, None),
         ({"server": None}, None),
     ],
 )
-def test_the_loopback_goes_only_to_an_address_of_this_machine(scope, address):
-    assert from_scope(scope) == address
+def test_the_loopback_goes_only_to_a_socket_of_this_process(scope, address):
+    assert from_scope(scope, {("0.0.0.0", 8000), ("127.0.0.1", 1), "site.sock"}) == address
+
+
+def test_finding_our_sockets_skips_connections_and_changes_none():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_server(("127.0.0.1", 0)) as blocking,
+        socket.create_connection(listener.getsockname()) as client,
+    ):
+        listener.setblocking(False)
+        client.setblocking(False)
+        socket.setdefaulttimeout(5)
+        try:
+            found = listening_endpoints()
+        finally:
+            socket.setdefaulttimeout(None)
+        assert found & {one.getsockname() for one in (listener, blocking, client)} == {listener.getsockname()}
+        assert os.get_blocking(blocking.fileno())
 
 
 @pytest.mark.parametrize("how", ["drain", "adrain", "arun_due"])

@@ -1,4 +1,5 @@
 import signal
+import socket
 import urllib.request
 from types import SimpleNamespace
 
@@ -128,9 +129,9 @@ def test_a_site_from_start_to_stop(name, cron, project, serve):
 
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{server.url}/stream") as reply:
         assert reply.readline() == b"first\n"
-        with connect(f"ws{server.url[4:]}/echo", proxy=None) as socket:
-            socket.send("hello")
-            assert socket.recv(30) == "hello"
+        with connect(f"ws{server.url[4:]}/echo", proxy=None) as websocket:
+            websocket.send("hello")
+            assert websocket.recv(30) == "hello"
         assert reply.read() == b"second\n"
 
     assert page(server, cron, "ping")[0] == 202
@@ -215,6 +216,26 @@ def test_the_loopback_reaches_a_unix_socket(cron, project):
     with httpx.Client(transport=transport, base_url="http://localhost") as client:
         site = SimpleNamespace(request=lambda path: (200, client.get(path).text), output="")
         assert_loopback_works(site, cron)
+
+
+def test_middleware_that_rewrites_the_servers_address_does_not_redirect_the_loopback(cron, project, serve):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        rewriting = f"""
+    async def rewriting(scope, receive, send):
+        await app(scope | {{"server": {other.getsockname()}}}, receive, send)
+    """
+        project.write("web.py", WEB + rewriting)
+        server = serve("uvicorn", app="web:rewriting")
+
+        def reported():
+            assert cron.get_job(server.request("/queue")[1]).wait(30).result is True
+            wait_for(lambda: not Snapshot(cron.runtime).leases[0])
+            return status.latest(cron.runtime.store, "loopback")
+
+        assert wait_for(reported).facts["cause"] == "no-address"
+        other.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            other.accept()
 
 
 def test_djangos_asgi_py(cron, project, serve):

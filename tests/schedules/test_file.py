@@ -76,3 +76,21 @@ def test_a_bad_entry_is_an_error_at_start(deploy, file, lines, cause):
     file.write_text(f'[[schedules]]\nhook = "h"\n{lines}')
     with pytest.raises(SettingsError, match=cause):
         deploy()
+
+
+@pytest.mark.parametrize("when", ["DAILY", " Daily ", "@DAILY", "0 8 * * MON-SUN"])
+def test_when_may_be_in_any_case(deploy, file, when):
+    file.write_text(f'[[schedules]]\nhook = "h"\nwhen = "{when}"')
+    harness = Harness(deploy())
+    add_action("h", lambda: None)
+    assert sum(harness.advance(HOUR) for _ in range(24)) == 1
+
+
+def test_names_that_differ_only_in_case_must_be_spelled_exactly(file, sqlite_address, clock):
+    add_filter("cron_schedules", lambda known: {**known, "Daily": {"interval": 900}})
+    add_action("h", lambda: None)
+    file.write_text('[[schedules]]\nhook = "h"\nwhen = "DAILY"')
+    with pytest.raises(SettingsError, match="could be 'daily' or 'Daily'"):
+        PseudoCron(clock=clock, **sqlite_address.settings)
+    file.write_text('[[schedules]]\nhook = "h"\nwhen = "Daily"')
+    assert Harness(PseudoCron(clock=clock, **sqlite_address.settings)).advance(900) == 1

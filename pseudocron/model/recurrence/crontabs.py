@@ -4,13 +4,12 @@ import re
 from datetime import UTC, datetime, tzinfo
 from typing import Any
 
-from apscheduler.triggers.base import BaseTrigger
 from cronsim import CronSim, CronSimError
 
 from pseudocron.model.checks import EPOCH, check_name, from_datetime, nearest, to_datetime, to_zone, zone_name
 from pseudocron.model.errors import InvalidInput
 from pseudocron.model.record import FOREVER
-from pseudocron.model.recurrence.zones import is_fixed_time, tick_in_zone
+from pseudocron.model.recurrence.zones import is_fixed_time, stored_zone, tick_in_zone
 
 _SHORTHANDS = {
     "@hourly": "0 * * * *",
@@ -33,8 +32,8 @@ _ENDS_ON_SUNDAY = re.compile(r"\b(0?[1-7]|mon|tue|wed|thu|fri|sat)-(?:sun|0+)\b"
 _ZONE_PREFIX = re.compile(r"\s*(?:CRON_)?TZ=(\S*)")
 
 
-class CrontabTrigger(BaseTrigger):  # type: ignore[misc]
-    """What `crontab` returns."""
+class CrontabTrigger:
+    """What `crontab` returns. It acts as an APScheduler trigger, and does not import APScheduler."""
 
     def __init__(self, expression: str, timezone: tzinfo) -> None:
         self.expression = expression
@@ -60,6 +59,10 @@ class CrontabTrigger(BaseTrigger):  # type: ignore[misc]
         """The expression in plain words, without the zone."""
         return CronSim(self.expression, EPOCH).explain()
 
+    def describe(self) -> list[Any]:
+        """Its stored form."""
+        return ["crontab", [self.expression, stored_zone(self.timezone)]]
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         # AndTrigger and OrTrigger call this on their members when they are copied.
         self.expression, self.timezone = state["expression"], state["timezone"]
@@ -72,8 +75,9 @@ class CrontabTrigger(BaseTrigger):  # type: ignore[misc]
 
 
 def crontab(expression: str, tz: str | tzinfo | None = None) -> CrontabTrigger:
-    """An APScheduler trigger for five crontab fields or a shorthand such as `@daily`.
+    """A trigger for five crontab fields or a shorthand such as `@daily`.
 
+    It may be a member of APScheduler's `AndTrigger` and `OrTrigger`.
     Its zone is `tz`, or the one that a leading `CRON_TZ=` names, or else UTC.
     """
     own_zone, rest = split_zone(check_name(expression, "The crontab expression", 1000))

@@ -1,5 +1,6 @@
 """A recurrence as the rest of the code sees it, and the two kinds that need no APScheduler trigger."""
 
+import time
 from dataclasses import dataclass, field
 from datetime import UTC
 from zoneinfo import ZoneInfo
@@ -10,6 +11,9 @@ from pseudocron.model.recurrence.crontabs import CrontabTrigger
 from pseudocron.model.recurrence.ticks import Ticks, every
 from pseudocron.model.spans import span_words
 from pseudocron.model.values import fingerprint
+
+# About when this process started. It is noted here, since the module that reads triggers is imported late.
+IMPORTED_AT = time.time_ns() // 1000
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 Their own answers depend on when they were built, on the previous run and on chance, and so differ
 from process to process. Here each is read into a series of ticks that does not.
+
+Only this module imports APScheduler. Import it inside the function that meets a trigger.
 """
 
 import re
@@ -20,16 +22,34 @@ from apscheduler.triggers.cron import CronTrigger
 from apscheduler.triggers.date import DateTrigger
 from apscheduler.triggers.interval import IntervalTrigger
 
-from pseudocron.model.checks import LAST_TIME, LONGEST_SPAN, from_datetime, to_datetime, to_span, zone_name
+from pseudocron.model.checks import (
+    LAST_TIME,
+    LONGEST_SPAN,
+    from_datetime,
+    to_datetime,
+    to_span,
+    to_zone,
+    zone_name,
+)
 from pseudocron.model.errors import InvalidInput
 from pseudocron.model.record import FOREVER, SECOND
 from pseudocron.model.recurrence import ticks
 from pseudocron.model.recurrence.crontabs import CrontabTrigger, crontab
-from pseudocron.model.recurrence.rule import Recurrence, every_words, from_crontab, from_interval
-from pseudocron.model.recurrence.zones import is_fixed_time, tick_in_zone
+from pseudocron.model.recurrence.rule import IMPORTED_AT, Recurrence, every_words, from_crontab, from_interval
+from pseudocron.model.recurrence.zones import is_fixed_time, stored_zone, tick_in_zone
 from pseudocron.model.spans import count_words, span_words
 from pseudocron.model.values import fingerprint
 
+TRIGGERS = (BaseTrigger, CrontabTrigger)
+
+_KINDS = {
+    "cron": CronTrigger,
+    "interval": IntervalTrigger,
+    "calendar": CalendarIntervalTrigger,
+    "date": DateTrigger,
+    "and": AndTrigger,
+    "or": OrTrigger,
+}
 _MINUTE = 60 * SECOND
 _YEAR = 366 * 86_400 * SECOND
 _DAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")  # in APScheduler's order
@@ -39,12 +59,12 @@ def _now() -> int:
     return time.time_ns() // 1000
 
 
-# A trigger may have been built a little before this module was imported.
-_STARTED = _now() - _MINUTE
+# A trigger may have been built a little before pseudocron was imported.
+_STARTED = IMPORTED_AT - _MINUTE
 
 
 def from_trigger(trigger: BaseTrigger) -> Recurrence:
-    if not isinstance(trigger, BaseTrigger):
+    if not isinstance(trigger, TRIGGERS):
         raise InvalidInput(
             f"The members of a combined trigger must be triggers, not {type(trigger).__name__}."
         )
@@ -61,6 +81,17 @@ def from_trigger(trigger: BaseTrigger) -> Recurrence:
         words = f"up to {span_words(jitter / SECOND, exact=True)} later"
         found = _narrowed(found, ["jitter", jitter], words, series)
     return found
+
+
+def check_zone(trigger: BaseTrigger, wanted: str) -> None:
+    own = getattr(trigger, "timezone", None)
+    if isinstance(own, tzinfo) and zone_name(own) != wanted and not isinstance(trigger, IntervalTrigger):
+        raise InvalidInput(
+            f"tz is {wanted!r}, but the trigger has a zone of its own, {zone_name(own)!r}. "
+            "Give the zone to the trigger."
+        )
+    for member in getattr(trigger, "triggers", ()):
+        check_zone(member, wanted)
 
 
 def _narrowed(base: Recurrence, key: object, words: str, series: ticks.Ticks) -> Recurrence:
@@ -267,6 +298,52 @@ def _ask(trigger: BaseTrigger, after: int, since: datetime | None = None) -> int
         if (tick := from_datetime(moment)) > after:
             return min(tick, FOREVER)
     return FOREVER
+
+
+def describe(trigger: Any) -> list[Any]:
+    """A trigger's stored form, which `build` reads."""
+    if type(trigger) is CrontabTrigger:
+        return trigger.describe()
+    kind = next((kind for kind, known in _KINDS.items() if type(trigger) is known), None)
+    if kind is None:
+        raise InvalidInput(
+            "A schedule that is made at run time takes a named zone, and a crontab string, an interval or "
+            f"one of APScheduler's own triggers, not a {type(trigger).__name__}"
+        )
+    if kind == "date":
+        return [kind, {"run_date": _stored_moment(trigger.run_date), "timezone": "UTC"}]
+    if kind in ("and", "or"):
+        return [kind, {"triggers": [describe(one) for one in trigger.triggers], "jitter": trigger.jitter}]
+    details = {"timezone": stored_zone(trigger.timezone), "jitter": trigger.jitter}
+    details |= {
+        "start_date": _stored_moment(trigger.start_date),
+        "end_date": _stored_moment(trigger.end_date),
+    }
+    if kind == "cron":
+        details |= {field.name: str(field) for field in trigger.fields if not field.is_default}
+    elif kind == "interval":
+        details["seconds"] = trigger.interval.total_seconds()
+    else:
+        details |= {unit: getattr(trigger, unit) for unit in ("years", "months", "weeks", "days")}
+        details |= dict(zip(("hour", "minute", "second"), trigger.__getstate__()["time"], strict=False))
+    return [kind, details]
+
+
+def build(kind: str, details: Any) -> Any:
+    if kind == "crontab":
+        return crontab(*details)
+    if "triggers" in details:
+        details["triggers"] = [build(*member) for member in details["triggers"]]
+    if "timezone" in details:
+        details["timezone"] = to_zone(details["timezone"], "timezone")
+    return DatedCalendarTrigger(**details) if kind == "calendar" else _KINDS[kind](**details)
+
+
+def _stored_moment(moment: Any) -> str | None:
+    if isinstance(moment, datetime) and moment.microsecond:
+        # A fraction of a second would mark it as a date that each process computes for itself.
+        moment += timedelta(microseconds=1_000_000 - moment.microsecond)
+    return None if moment is None else str(moment.isoformat())
 
 
 _READERS: dict[object, Callable[[Any], Recurrence]] = {

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime, tzinfo
 from typing import TypeAlias
 
-from pseudocron.model.checks import from_datetime, to_datetime
+from pseudocron.model.checks import from_datetime, to_datetime, to_zone, zone_name
 from pseudocron.model.record import FOREVER, SECOND
 
 # A wall time is held as the instant at which a clock in UTC shows it.
@@ -17,6 +17,11 @@ from pseudocron.model.record import FOREVER, SECOND
 WallTimes: TypeAlias = Callable[[int], int]
 
 _DAY = 86_400 * SECOND  # more than any zone is away from UTC
+
+
+def stored_zone(zone: tzinfo) -> str:
+    """The zone's name. Raises if another process could not find the zone by it."""
+    return zone_name(to_zone(zone_name(zone), "The trigger's time zone"))
 
 
 def is_fixed_time(hour: str, minute: str) -> bool:

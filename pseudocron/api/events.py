@@ -98,10 +98,7 @@ def reschedule_event(runtime: Runtime, when: Time, recurrence: str, hook: str, a
         following = events.following(at, interval, found.change.now)
         for event in old + found.at(following):
             schedule.remove(found.change, event)
-        if old:
-            found.add(following, recurrence, interval, old[0].data.previous, old[0].data.unknown)
-        else:
-            found.add(following, recurrence, interval)
+        found.add(following, recurrence, interval, replaces=old)
         return True
 
     return _add(runtime, hook, args, work)

@@ -1,8 +1,11 @@
 """The command line. Every Flask app imports this, so a command's module is loaded only when it is called."""
 
+import io
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
+from itertools import pairwise
 from typing import Any, cast
 
 import click
@@ -32,6 +35,8 @@ _MODULES = {
     "monitor-token": "links",
     "revoke": "links",
 }
+_PATH_COMMANDS = ("backup", "copy-store")
+_PATH_OPTIONS = ("--app", "-A", "--store")
 _HELP = "Inspect and run background jobs and schedules."
 _EPILOG = "Exit codes: 0 done, 1 refused, failed or unhealthy, 2 bad usage or settings, 3 no usable store."
 _SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
@@ -53,6 +58,40 @@ def _one_line_errors() -> Iterator[None]:
         raise Problem("Interrupted.", INTERRUPTED) from None
 
 
+@contextmanager
+def _printing_any_text() -> Iterator[None]:
+    """A pipe or a file gets UTF-8 in every locale. A terminal gets escapes for what it cannot show."""
+    out = sys.stdout
+    if not isinstance(out, io.TextIOWrapper) or out.encoding == "utf-8":
+        yield
+        return
+    encoding, errors = out.encoding, out.errors
+    out.reconfigure(encoding=encoding if out.isatty() else "utf-8", errors="backslashreplace")
+    try:
+        yield
+    finally:
+        with suppress(BrokenPipeError):
+            out.reconfigure(encoding=encoding, errors=errors)  # the app may live on, as after `call_command`
+
+
+def _decoded(args: list[str]) -> list[str]:
+    """Read as UTF-8 the bytes that Python could not decode, as in an ASCII locale.
+
+    A path stays as it is, since only that form can be opened.
+    """
+    if args[0] in _PATH_COMMANDS:
+        return args
+    try:
+        return [
+            word
+            if before in _PATH_OPTIONS or word.partition("=")[0] in _PATH_OPTIONS
+            else word.encode(errors="surrogateescape").decode()
+            for before, word in pairwise(["", *args])
+        ]
+    except UnicodeError:
+        raise click.UsageError("An argument is neither UTF-8 nor in the encoding of the locale.") from None
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
@@ -68,14 +107,14 @@ class _Commands(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         if args[0] not in _MODULES and not args[0].startswith("-") and not ctx.resilient_parsing:
             raise click.UsageError(f"There is no command {args[0]!r}.{nearest(args[0], _MODULES)}")
-        return super().resolve_command(ctx, args)
+        return super().resolve_command(ctx, _decoded(args))
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with _one_line_errors():
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _one_line_errors():
+        with _one_line_errors(), _printing_any_text():
             return super().invoke(ctx)
 
 

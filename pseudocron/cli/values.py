@@ -40,7 +40,7 @@ def span(text: str) -> float:
 def json_value(text: str) -> Any:
     """`-` reads standard input, which keeps secrets out of the shell's history."""
     try:
-        return json.loads(sys.stdin.read() if text == "-" else text)
+        return json.loads(sys.stdin.buffer.read() if text == "-" else text)
     except (ValueError, RecursionError) as error:
         raise click.BadParameter(f"This is not JSON: {error}. Strings need double quotes.") from None
 

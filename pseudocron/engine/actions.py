@@ -9,9 +9,10 @@ from pseudocron.engine.changes import change_jobs
 from pseudocron.engine.outcomes import read_or_fail
 from pseudocron.engine.transitions import Change, amend, check, move
 from pseudocron.model import lanes
+from pseudocron.model.body import Body, reader, to_body
 from pseudocron.model.errors import JobNotFound, WrongState
 from pseudocron.model.ids import new_id
-from pseudocron.model.job import JobData, attempt_key, job_id, read_attempt, storable
+from pseudocron.model.job import NO_RETRY, JobData, attempt_key, job_id, read_attempt, storable
 from pseudocron.model.record import Record
 from pseudocron.model.values import decode
 from pseudocron.runtime import Runtime
@@ -116,7 +117,33 @@ def _apply(change: Change, request: Request, key: str, version: str | None) -> R
 
 def _requeue(change: Change, name: str, record: Record, data: JobData) -> Record:
     data.expires = data.next_tick = 0  # the person's word outranks both
+    if data.schedule_key:
+        _rejoin_schedule(change, record.key, data)
     return move(change, name, record, data, change.now)
+
+
+class _ScheduleState(Body):
+    """The fields of `ScheduleData` that a retry needs. The others are kept as they are."""
+
+    paused: bool = False
+    requeued: tuple[str, ...] = ()
+
+
+_read_schedule_state = reader(_ScheduleState)
+
+
+def _rejoin_schedule(change: Change, key: str, data: JobData) -> None:
+    """List a run with its schedule, so that a pause or a deletion finds it. After one, it runs only once."""
+    record = change.get(data.schedule_key)
+    if record is None:
+        data.next_tick = NO_RETRY
+        return
+    schedule = _read_schedule_state(record.body)
+    if schedule.paused:
+        data.next_tick = NO_RETRY
+    if key not in schedule.requeued:
+        schedule.requeued += (key,)
+    change.put(record.key, record.lane, record.at, to_body(schedule))
 
 
 def _retry(change: Change, record: Record, data: JobData, _: str) -> Record:

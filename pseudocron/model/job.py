@@ -10,6 +10,7 @@ TASK_PREFIX = "my_execute_task_"
 KEY = "job:"
 MAX_ERROR = 16_000  # characters of error text or traceback that are kept
 KEPT_ATTEMPTS = 100  # per job, so that one that retries for ever stays bounded
+NO_RETRY = 1  # as a run's `next_tick`: a time that has always passed
 
 OutcomeKind = Literal[
     "done",
@@ -55,6 +56,7 @@ class JobData(Body):
 
     # For the run of a schedule or an event.
     schedule: str = ""  # the name of its schedule, unless that is an event
+    schedule_key: str = ""  # of its schedule's record, unless no tick was to follow this run
     next_tick: int = 0  # retries end here
     schedule_stopped: bool = False  # it was paused or deleted during this attempt, so no other follows
 

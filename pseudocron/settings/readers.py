@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import tzinfo
 from functools import partial
-from os import PathLike
+from os import PathLike, fsencode
 from pathlib import Path
 from typing import Any, get_args
 from urllib.parse import urlsplit
@@ -16,18 +16,30 @@ from pseudocron.model.record import SECOND
 from pseudocron.settings.fields import Trigger
 from pseudocron.settings.file import read_schedules
 
+_NOT_IN_LOCALE = "holds a character that is not in the locale's encoding. Use UTF-8, and set PYTHONUTF8=1."
 _SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
 
 
 def _text(value: object, what: str, limit: int = 191) -> str:
+    if isinstance(value, str) and re.search("[\udc80-\udcff]", value):  # how Python keeps undecoded bytes
+        raise InvalidInput(f"{what} {_NOT_IN_LOCALE}")
     return check_name(value, what, limit).strip()
+
+
+def _file_name(name: str, what: str) -> str:
+    try:
+        fsencode(name)
+    except UnicodeEncodeError:
+        raise InvalidInput(f"{what} {_NOT_IN_LOCALE}") from None
+    return name
 
 
 def _store(value: object, what: str) -> object:
     if isinstance(value, str):
-        return _text(value, what, 10_000)
+        url = _text(value, what, 10_000)
+        return _file_name(url, what) if url.startswith(("sqlite", "file")) else url
     from sqlalchemy import Engine  # slow to import, and a site on Redis or files has no use for it
 
     if not isinstance(value, Engine):
@@ -115,7 +127,9 @@ def _function(value: object, what: str) -> object:
 
 
 def _path(value: object, what: str) -> Path:
-    return Path(value if isinstance(value, PathLike) else _text(value, what, 4096)).absolute()
+    return Path(
+        value if isinstance(value, PathLike) else _file_name(_text(value, what, 4096), what)
+    ).absolute()
 
 
 READERS: dict[str, Callable[[Any, str], Any]] = {

@@ -1,16 +1,16 @@
 """A task's arguments, which are stored by name."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pseudocron.model.checks import nearest
 from pseudocron.model.errors import Fail, InvalidInput
-from pseudocron.model.typed.classes import dump_fields, load_fields
+from pseudocron.model.typed.classes import load_fields
 from pseudocron.model.typed.converters import ANY, Converter, Mismatch
 from pseudocron.model.typed.results import convert_result
 from pseudocron.model.typed.signatures import Signature
 from pseudocron.model.values import as_dict
-from pseudocron.origins import hidden_functions
 
 POSITIONAL = "*args"  # the stored key for arguments whose names cannot be known
 
@@ -21,7 +21,8 @@ class Arguments(Signature):
         parameters = self._signature.parameters.values()
         for one in parameters:
             if one.kind in (one.POSITIONAL_ONLY, one.VAR_POSITIONAL):
-                hint = ". Its decorator needs functools.wraps" if hidden_functions(function) else ""
+                is_inner = inspect.isfunction(function) and function.__closure__ and not self._decorated
+                hint = ". If this is a decorator's wrapper, it needs functools.wraps" if is_inner else ""
                 raise InvalidInput(
                     f"A task's arguments are stored by name, so {name!r} cannot take {one}{hint}"
                 )
@@ -65,15 +66,18 @@ class Arguments(Signature):
             kwargs = None
         try:
             if self.converters and isinstance(kwargs, dict):
-                kwargs = load_fields(self._converters_for(kwargs), kwargs)
+                kwargs = load_fields(self._converters_for(kwargs) if self._rest else self.converters, kwargs)
         except Mismatch as mismatch:
             raise self._misfit(mismatch) from None
         try:
-            result = self.call(kwargs)
+            if type(kwargs) is dict and POSITIONAL not in kwargs:
+                result = self._function(**kwargs)
+            else:
+                result = self.call(kwargs)
         except TypeError as error:
             self._fail_if_never_entered(error)
             raise
-        return convert_result(self.result.dump, result) if self.result.converts else result
+        return convert_result(self._dump_result, result) if self.result.converts else result
 
     def reader(self, option: str, name: str) -> str | Callable[[dict[str, Any]], object]:
         """A limit's key for this argument. Stored args leave out defaults, so it supplies them."""
@@ -90,10 +94,19 @@ class Arguments(Signature):
         """The stored form of a call. Raises `InvalidInput` if the function could not take it."""
         if args or not self._required <= kwargs.keys() <= self._known:
             kwargs = self._bind(args, kwargs)
-        try:
-            return dump_fields(self._converters_for(kwargs), kwargs) if self.converters else kwargs
-        except (Mismatch, RecursionError) as error:
-            raise self._refusal(error) from None
+        if not self.converters:
+            return kwargs
+        converters = self._converters_for(kwargs) if self._rest else self.converters
+        stored = dict(kwargs)
+        for name, value in kwargs.items():
+            if name in converters and type(value) not in converters[name].as_is:
+                try:
+                    stored[name] = converters[name].checked_dump(value)
+                except Mismatch as mismatch:
+                    raise self._refusal(mismatch.under(name)) from None
+                except RecursionError as error:
+                    raise self._refusal(error) from None
+        return stored
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         try:

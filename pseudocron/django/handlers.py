@@ -20,6 +20,8 @@ from pseudocron.engine.job import Job
 from pseudocron.model.checks import nearest
 from pseudocron.model.errors import Fail, InvalidInput
 from pseudocron.model.policy import check_policy
+from pseudocron.model.typed.classes import signature_of
+from pseudocron.model.values import encode
 from pseudocron.registry import registry
 from pseudocron.runner.current import current_job
 
@@ -69,7 +71,7 @@ def register_path(path: str) -> None:
 
 def _key_reader(task: Any, option: str, key: Any) -> Callable[[dict[str, Any]], object]:
     """A key is read from the arguments by name, and Django keeps those given by position apart."""
-    parameters = list(inspect.signature(task.func).parameters.values())
+    parameters = list(signature_of(task.func).parameters.values())
     signature = inspect.Signature(parameters[1:] if task.takes_context else parameters)
     names = signature.parameters
     takes_any = any(one.kind == one.VAR_KEYWORD for one in parameters)
@@ -115,10 +117,15 @@ def _run(stored: Any) -> Any:
     context = [TaskContext(task_result=result)] if task.takes_context else []
     # `call` runs an async task's queries on this thread, whose connections are checked around each job.
     value = task.call(*context, *result.args, **result.kwargs)
-    try:
-        value = None if value is None else results.as_json(value)
-    except (TypeError, ValueError) as error:
-        raise Fail(f"Its return value is not JSON: {error}") from error  # a retry would only repeat its work
+    if value is not None:
+        # Django has no state for a success whose result is lost. A retry would only repeat the work.
+        try:
+            value = results.as_json(value)
+            encode(value, "Its return value")
+        except InvalidInput as error:
+            raise Fail(str(error)) from None
+        except (TypeError, ValueError, RecursionError) as error:
+            raise Fail(f"Its return value is not JSON: {error}") from error
     _succeeded[job.id] = stored
     return value
 

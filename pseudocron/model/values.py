@@ -3,13 +3,16 @@
 A type that JSON lacks travels as `{"$pseudocron": [kind, ...]}`. So does a user's dict with that key.
 """
 
+import sys
+from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
-from datetime import date, datetime
+from datetime import date, datetime, time, timedelta
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from enum import Enum
 from hashlib import blake2b
 from math import isfinite
+from pathlib import PurePath
 from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -21,12 +24,13 @@ from pseudocron.model.errors import InvalidInput
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 100
+TOO_BIG = f"is over 1 MB ({MAX_BYTES:,} bytes) as JSON. Keep the data elsewhere and pass its id"
+IS_ROW = "is a database row, which may change before the job runs. Pass its primary key, and load it there"
 
 _TAG = "$pseudocron"
 _MAX_INT_BITS = 14_000  # Python turns no more than 4,300 digits into text
 _SMALL = 2**63
-_TOO_BIG = f"is over 1 MB ({MAX_BYTES:,} bytes) as JSON. Keep the data elsewhere and pass its id"
-_ALLOWED = "Use JSON values, datetime, date, UUID or Decimal, or name its type in the handler's annotation"
+_ANNOTATED_TYPES = (Enum, set, frozenset, deque, bytes, bytearray, time, timedelta, PurePath, msgspec.Struct)
 _EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 
 _dumps = msgspec.json.Encoder().encode
@@ -41,7 +45,7 @@ def encode(value: object, what: str = "args") -> str:
     except _Refused as refused:
         raise InvalidInput(refused.explain(what)) from None
     if len(data) > MAX_BYTES:
-        raise InvalidInput(f"{what} {_TOO_BIG}.")
+        raise InvalidInput(f"{what} {TOO_BIG}.")
     return data.decode()
 
 
@@ -66,6 +70,28 @@ def as_dict(mapping: Mapping[str, Any]) -> dict[str, Any]:
         return dict(mapping.items())
     lists = {key: getlist(mapping, key) for key in mapping}
     return {key: values[0] if len(values) == 1 else values for key, values in lists.items()}
+
+
+def is_lazy_text(value: object) -> bool:
+    """Whether this is one of Django's lazy strings, as from `gettext_lazy` or `reverse_lazy`."""
+    functional = sys.modules.get("django.utils.functional")
+    # A lazy value has the methods of the type that it stands for.
+    return functional is not None and isinstance(value, functional.Promise) and hasattr(value, "casefold")
+
+
+def is_row_class(kind: type) -> bool:
+    """Whether this is a Django model, or a class that SQLAlchemy maps to a table."""
+    if (django := sys.modules.get("django.db.models")) and issubclass(kind, django.Model):
+        return True
+    sqlalchemy = sys.modules.get("sqlalchemy")
+    return sqlalchemy is not None and sqlalchemy.inspect(kind, raiseerr=False) is not None
+
+
+class Unstorable:
+    """Stands for a result that could not be converted. `encode` refuses it, with the reason."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
 
 
 class _Refused(Exception):
@@ -138,16 +164,18 @@ def _plain(value: Any, depth: int, room: list[int]) -> Any:
         copy, size = _scalar(value)
     room[0] -= size
     if room[0] < 0:
-        raise _Refused(_TOO_BIG, located=False)
+        raise _Refused(TOO_BIG, located=False)
     return copy
 
 
 def _out_of_bounds(depth: int) -> _Refused:
-    return _Refused(_TOO_BIG if depth else f"is nested deeper than {MAX_DEPTH} levels", located=False)
+    return _Refused(TOO_BIG if depth else f"is nested deeper than {MAX_DEPTH} levels", located=False)
 
 
 def _key(key: object) -> str:
-    if not isinstance(key, str) or isinstance(key, Enum):
+    if is_lazy_text(key):
+        key = str(key)
+    if not isinstance(key, str):
         raise _Refused(f"has a key of type {type(key).__name__}, and keys must be str")
     return _text(key, "has a key with")
 
@@ -163,10 +191,6 @@ def _text(text: str, verb: str) -> str:
 
 def _scalar(value: object) -> tuple[object, int]:
     """The JSON form of anything but a container, and a lower bound of its size."""
-    if isinstance(value, Enum):
-        raise _Refused(
-            f"is an enum ({type(value).__name__}), which cannot be stored. Annotate it, or pass its .value"
-        )
     if isinstance(value, str):
         return _text(value, "holds"), len(value)
     if isinstance(value, int):
@@ -175,6 +199,8 @@ def _scalar(value: object) -> tuple[object, int]:
         return int(value), value.bit_length() // 4
     if isinstance(value, float) and isfinite(value):
         return float(value), 3
+    if not isinstance(value, (date, UUID, Decimal)) and is_lazy_text(value):
+        return _scalar(str(value))
     tagged = _tagged(value)
     return {_TAG: tagged}, len(_TAG) + len(tagged[1])
 
@@ -193,7 +219,21 @@ def _tagged(value: object) -> list[Any]:
         return ["decimal", str(value)]
     if isinstance(value, (float, Decimal)):
         raise _Refused("is NaN or infinity, which cannot be stored")
-    raise _Refused(f"is of type {type(value).__name__}, which cannot be stored. {_ALLOWED}")
+    if isinstance(value, Unstorable):
+        raise _Refused(value.reason)
+    raise _Refused(_why_not(value.__class__))  # `type` would give the proxy, for Django's `request.user`
+
+
+def _why_not(kind: type) -> str:
+    if is_row_class(kind):
+        return IS_ROW
+    if (django := sys.modules.get("django.db.models")) and issubclass(kind, django.QuerySet):
+        return "is a QuerySet. Pass a list of its primary keys, and load the rows in the job"
+    name = f"an enum ({kind.__name__})" if issubclass(kind, Enum) else f"of type {kind.__name__}"
+    marks = "__dataclass_fields__", "__get_pydantic_core_schema__"
+    if issubclass(kind, _ANNOTATED_TYPES) or any(hasattr(kind, mark) for mark in marks):
+        return f"is {name}, which is stored only where the function's annotation names that type"
+    return f"is {name}, which cannot be stored. Use JSON values, datetime, date, UUID or Decimal"
 
 
 def _revive(value: Any) -> Any:

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.databases import new_database
 
-# Django 6 needs Python 3.12. On an older one, `.ci/django-tasks` runs these.
+# Django 6 needs Python 3.12. On an older one, `.ci/newest-python` runs these.
 collect_ignore = ["test_backend.py"] if django.VERSION < (6, 1) else []
 
 

@@ -1,4 +1,4 @@
-"""The backend for `django.tasks`, which needs Django 6 and so Python 3.12. `.ci/django-tasks` runs these."""
+"""The backend for `django.tasks`, which needs Django 6 and Python 3.12. `.ci/newest-python` runs these."""
 
 import pytest
 
@@ -33,6 +33,10 @@ TASKS = """
         return object()
 
     @task
+    def report(text, times):
+        return {"rows": text * times if text else float("nan")}
+
+    @task
     async def count():
         return await Order.objects.acount()
 
@@ -52,7 +56,7 @@ TESTS = """
     from pseudocron import Fail, JobCancelled, get_job
     from pseudocron.django import TaskBackend
     from shop.models import Order
-    from shop.tasks import bill, count, echo, flaky, give_up, nap, no_json
+    from shop.tasks import bill, count, echo, flaky, give_up, nap, no_json, report
 
     def test_a_result_from_start_to_end(cron_harness):
         result = echo.enqueue(1, (2, 3), by={4: None})
@@ -130,6 +134,13 @@ TESTS = """
         assert "raise KeyError" in results[0].errors[0].traceback
         logged = [one for one in caplog.records if one.name == "django.tasks" and one.levelname == "ERROR"]
         assert [one.exc_info[0] for one in logged] == [Fail, Fail, KeyError]
+
+    @pytest.mark.parametrize(("text", "cause"), [("x", "over 1 MB"), ("", "NaN")])
+    def test_a_result_that_cannot_be_stored_is_a_failure(cron_harness, text, cause):
+        result = report.enqueue(text, 2_000_000)
+        cron_harness.drain()
+        result.refresh()
+        assert (result.status, result.attempts) == ("FAILED", 1) and cause in result.errors[0].traceback
 
     def test_async(db, cron_harness):
         Order.objects.create()

@@ -244,3 +244,46 @@ def test_a_concurrency_key_is_made_from_typed_args(local_cron, key):
 
 def test_a_set_is_stored_in_one_order(local_cron):
     assert declare(set[str])[0].enqueue(set("hgfedcba")).args == {"value": list("abcdefgh")}
+
+
+GRID = [[[0] * 1000] * 1000] * 1000
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (list[list[list[int]]], GRID),
+        (Page[list[list[int]]], Page(GRID)),
+        (pydantic.RootModel[Any], pydantic.RootModel[Any](GRID)),
+        (list[bytes], [b"x" * 100_000] * 100_000),
+    ],
+    ids=["lists", "a dataclass", "a model", "bytes"],
+)
+def test_the_size_limit_comes_before_the_conversion(local_cron, annotation, value):
+    work, _ = declare(annotation)
+    with pytest.raises(InvalidInput, match="value is over 1 MB"):
+        work.enqueue(value)
+    with pytest.raises(InvalidInput, match="value is over 1 MB"):
+        add_task_to_queue("work", {"value": value})
+
+
+def test_a_result_that_is_not_kept_gives_the_true_reason(local_cron):
+    @task
+    def work() -> Line:
+        return Line(Size.SMALL, "many")
+
+    job = work.enqueue()
+    run_due()
+    assert job.refresh().state == "done" and "result at .count must be int, not str" in job.error
+
+
+def test_a_class_whose_own_constructor_would_change_it_is_refused(local_cron):
+    @dataclass(init=False)
+    class Price:
+        cents: int
+
+        def __init__(self, cents):
+            self.cents = cents + 1
+
+    with pytest.raises(InvalidInput, match="would arrive changed"):
+        declare(Price)[0].enqueue(Price(1))

@@ -66,6 +66,10 @@ def test_json_values_stay_plain_json():
     assert json.loads(encode(value)) == {"html": "<b>", "point": [1, 2], "none": None}
 
 
+def test_an_enum_that_is_a_str_or_an_int_is_stored_as_one():
+    assert repr(decode(encode({Colour.RED: [Colour.RED, Level.LOW]}))) == "{'red': ['red', 1]}"
+
+
 def test_a_zone_that_this_host_lacks_keeps_the_instant():
     moment = datetime(2027, 7, 1, 12, tzinfo=BERLIN)
     assert decode(encode(moment).replace("Europe/Berlin", "Europe/Atlantis")) == moment
@@ -77,14 +81,13 @@ def test_a_zone_that_this_host_lacks_keeps_the_instant():
         (b"secret", "type bytes"),
         ({"secret"}, "type set"),
         (time(9), "type time"),
-        (Colour.RED, "enum"),
-        (Level.LOW, "enum"),
+        (enum.Enum("Size", "SMALL").SMALL, "enum"),
         (datetime(2027, 1, 1), "naive"),
         (float("nan"), "NaN"),
         (float("-inf"), "infinity"),
         (Decimal("sNaN"), "NaN"),
         ({1: "secret"}, "key of type int"),
-        ({Colour.RED: "secret"}, "key of type Colour"),
+        ({Level.LOW: "secret"}, "key of type Level"),
         (["secret\ud800"], "surrogate"),
         ({"secret\ud800": 1}, "surrogate"),
         ([10**5000], "digits"),

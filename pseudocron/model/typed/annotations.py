@@ -1,5 +1,6 @@
 """Reading an annotation, and choosing its converter. What cannot be read or is not known takes any value."""
 
+import builtins
 import collections
 import dataclasses
 import functools
@@ -19,14 +20,18 @@ from uuid import UUID
 import msgspec
 
 from pseudocron.model.typed import classes
-from pseudocron.model.typed.containers import Entries, FixedTuple, Items, OneOf
+from pseudocron.model.typed.classes import annotations_of
 from pseudocron.model.typed.converters import (
     ANY,
     Choice,
     Constrained,
     Converter,
+    Entries,
     FilePath,
+    FixedTuple,
+    Items,
     Member,
+    OneOf,
     Plain,
     Text,
 )
@@ -44,21 +49,40 @@ _COLLECTIONS: dict[type, type] = {
     abc.MutableSet: set,
 }
 _SEQUENCES = (abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable)
-_MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
-_QUALIFIERS = (typing.Required, typing.NotRequired, typing.Final)
+_MAPPINGS = (dict, abc.Mapping, abc.MutableMapping, collections.defaultdict)
+# By name, since `typing_extensions` has its own for the versions of Python that lack one.
+_QUALIFIERS = ("Required", "NotRequired", "ReadOnly", "Final")
 
 
-def resolve(annotation: Any, namespace: dict[str, Any]) -> Any:
-    """An annotation with its strings evaluated. A name that only a type checker sees counts as `Any`."""
+class _Undefined(type):
+    """For a name that only a type checker sees, in any use: `Name[int]`, `name.Inner`, `Name()`."""
+
+    def __call__(cls, *_: object, **__: object) -> type:
+        return cls
+
+    def __getitem__(cls, _: object) -> type:
+        return cls
+
+    def __getattr__(cls, name: str) -> type:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return cls
+
+
+_UNDEFINED = _Undefined("Any", (), {})
+
+
+def resolve(annotation: Any, namespace: dict[str, Any], type_params: tuple[Any, ...] = ()) -> Any:
+    """An annotation with its strings evaluated. A name that is not defined takes any value."""
     holder = types.SimpleNamespace(__annotations__={"it": annotation})
-    unknown: dict[str, Any] = {}
+    local = {one.__name__: one for one in type_params}
     while True:
         try:
-            return typing.get_type_hints(holder, namespace, unknown, include_extras=True)["it"]
+            return typing.get_type_hints(holder, namespace, local, include_extras=True)["it"]
         except NameError as error:
-            if not error.name or error.name in unknown:
+            if not error.name or error.name in local:
                 return Any
-            unknown[error.name] = Any
+            local[error.name] = _UNDEFINED
         except Exception:  # an annotation can be any text
             return Any
 
@@ -67,7 +91,14 @@ def converter_in(function: Any, annotation: Any) -> Converter:
     """The converter for an annotation in this function's signature."""
     if annotation is inspect.Parameter.empty:
         return ANY
-    return converter_for(resolve(annotation, namespace_of(source_of(function))))
+    source = source_of(function)
+    return converter_for(resolve(annotation, namespace_of(source), type_params_of(source)))
+
+
+def type_params_of(thing: object) -> tuple[Any, ...]:
+    """The `T` of `class Box[T]` or `def first[T]`."""
+    found = getattr(thing, "__type_params__", ())
+    return found if isinstance(found, tuple) else ()
 
 
 def source_of(function: Any) -> Any:
@@ -84,31 +115,32 @@ def namespace_of(thing: object) -> dict[str, Any]:
 
 
 def converter_for(annotation: Any, variables: Variables | None = None) -> Converter:
+    """The converter for an annotation whose strings are resolved, or for a class."""
     variables = variables or {}
     origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
-    if isinstance(annotation, typing.TypeVar):
+    if isinstance(annotation, typing.TypeVar) or annotation is typing.Self:
         return variables.get(annotation, ANY)
     if isinstance(annotation, typing.NewType):
         return converter_for(annotation.__supertype__)
     if origin is typing.Literal:
         return Choice(arguments)
     if origin is Annotated:
-        return _annotated(converter_for(arguments[0], variables), arguments[1:])
-    if origin in _QUALIFIERS and arguments:
+        return _annotated(annotation, converter_for(arguments[0], variables))
+    if _qualifier(annotation):
         return converter_for(arguments[0], variables)
     if origin in (typing.Union, types.UnionType):
         return _union(arguments, variables)
     inner = [converter_for(argument, variables) for argument in arguments]
     if type(origin).__name__ == "TypeAliasType":
-        return _Alias(origin, dict(zip(origin.__type_params__, inner, strict=False)))
+        return _Alias(origin, _bind(origin.__type_params__, inner))
     if not isinstance(origin, type):
         return ANY
     if origin is tuple and arguments and arguments[-1] is not ...:
         return FixedTuple(inner)
-    return _for_class(origin, inner)
+    return _for_builtin(origin, inner) or _for_class(annotation, origin, inner)
 
 
-def _for_class(kind: Any, inner: list[Converter]) -> Converter:
+def _for_builtin(kind: Any, inner: list[Converter]) -> Converter | None:
     first, second, *_ = *inner, ANY, ANY
     if kind in _SIMPLE:
         return _SIMPLE[kind]
@@ -116,50 +148,114 @@ def _for_class(kind: Any, inner: list[Converter]) -> Converter:
         return Plain(list, tuple)
     if kind in _MAPPINGS:
         return Entries(first, second) if first is not ANY or second is not ANY else Plain(dict, abc.Mapping)
+    if kind in (collections.OrderedDict, collections.Counter):
+        return Entries(first, second, kind)
     if kind is tuple or kind in _COLLECTIONS:
         return Items(_COLLECTIONS.get(kind, tuple), first)
     if kind in _SEQUENCES:
         return Items(list, first, abstract=True)
     if issubclass(kind, Enum):
         return Member(kind)
-    if issubclass(kind, PurePath):
-        return FilePath(kind)
+    return FilePath(kind) if issubclass(kind, PurePath) else None
 
-    variables = dict(zip(getattr(kind, "__parameters__", ()), inner, strict=False))
 
+def _for_class(annotation: Any, kind: Any, inner: list[Converter]) -> Converter:
     def read_fields() -> classes.Fields:
-        return {name: converter_for(hint, variables) for name, hint in _hints(kind).items()}
+        return {
+            name: converter_for(hint, variables | {typing.Self: converter})
+            for name, (hint, variables) in _hints(kind, inner).items()
+        }
 
-    if dataclasses.is_dataclass(kind):
-        return classes.Class(kind, read_fields)
-    if issubclass(kind, msgspec.Struct):
-        return classes.StructClass(kind, read_fields)
-    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
-        return classes.NamedTupleClass(kind, read_fields)
-    if issubclass(kind, dict) and hasattr(kind, "__required_keys__"):
-        # Python does not see a NotRequired that is written in a string.
-        optional = {name for name, hint in _hints(kind).items() if get_origin(hint) is typing.NotRequired}
-        return classes.TypedDictClass(kind, read_fields, kind.__required_keys__ - optional)
-    if hasattr(kind, "__get_pydantic_core_schema__") and "pydantic" in sys.modules:
-        from pseudocron.model.typed.pydantic_types import converter_for_class
+    converter = ANY
+    if _is_pydantics(kind) or hasattr(kind, "__pydantic_validator__"):
+        from pseudocron.model.typed import pydantic_types
 
-        return converter_for_class(kind, converter_for)
-    return ANY
+        converter = pydantic_types.converter_for_class(annotation, kind, read_fields, converter_for)
+    elif dataclasses.is_dataclass(kind):
+        converter = classes.Class(kind, read_fields)
+    elif issubclass(kind, msgspec.Struct):
+        converter = classes.StructClass(kind, read_fields)
+    elif issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        converter = classes.NamedTupleClass(kind, read_fields)
+    elif _is_typed_dict(kind):
+        converter = classes.TypedDictClass(kind, read_fields, lambda: _required_keys(kind))
+    return converter
 
 
-def _hints(kind: type) -> dict[str, Any]:
+def _is_pydantics(thing: object) -> bool:
+    return hasattr(thing, "__get_pydantic_core_schema__") and "pydantic" in sys.modules
+
+
+def _is_typed_dict(kind: type) -> bool:
+    return issubclass(kind, dict) and hasattr(kind, "__required_keys__")
+
+
+def _qualifier(annotation: Any) -> str | None:
+    name = getattr(get_origin(annotation), "_name", None)
+    return name if name in _QUALIFIERS else None
+
+
+def _required_keys(kind: Any) -> frozenset[str]:
+    """Python's own `__required_keys__` misses a `Required` or `NotRequired` that is written in a string."""
+    required = set(kind.__required_keys__)
+    for name, (hint, _) in _hints(kind, []).items():
+        while (qualifier := _qualifier(hint)) or get_origin(hint) is Annotated:
+            if qualifier == "Required":
+                required.add(name)
+            elif qualifier == "NotRequired":
+                required.discard(name)
+            hint = get_args(hint)[0]
+    return frozenset(required)
+
+
+def _bind(parameters: tuple[Any, ...], inner: list[Converter]) -> Variables:
+    variables = dict(zip(parameters, inner, strict=False))
+    for parameter in parameters[len(inner) :]:
+        if getattr(parameter, "__default__", None) is not None:
+            variables[parameter] = converter_for(parameter.__default__, variables)
+    return variables
+
+
+def _variables_by_class(kind: type, inner: list[Converter]) -> dict[type, Variables]:
+    """For a class and then its bases, as in `class Pair(Box[tuple[int, int]])`."""
+    found = {kind: _bind(getattr(kind, "__parameters__", ()), inner)}
+    for base in vars(kind).get("__orig_bases__", kind.__bases__):
+        origin = get_origin(base) or base
+        if isinstance(origin, type) and origin not in (typing.Generic, object):
+            arguments = (resolve(one, namespace_of(kind), type_params_of(kind)) for one in get_args(base))
+            found |= _variables_by_class(origin, [converter_for(one, found[kind]) for one in arguments])
+    return found
+
+
+def _hints(kind: type, inner: list[Converter]) -> dict[str, tuple[Any, Variables]]:
+    """Each field's annotation, resolved in the class that declares it, with that class's variables."""
+    variables = _variables_by_class(kind, inner)
+    declared = {
+        name: (one, base) for base in kind.__mro__[::-1] for name, one in annotations_of(base).items()
+    }
+    if _is_typed_dict(kind):  # it copies the annotations of its bases, which are not in its MRO
+        for base in variables:
+            for name, one in annotations_of(base).items():
+                if name in declared and declared[name][0] == one:
+                    declared[name] = one, base
     return {
-        name: resolve(annotation, {**namespace_of(base), **_nested_classes(base), base.__name__: base})
-        for base in reversed(kind.__mro__)
-        for name, annotation in inspect.get_annotations(base).items()
+        name: (resolve(one, _names_in(base), type_params_of(base)), variables.get(base, {}))
+        for name, (one, base) in declared.items()
     }
 
 
-def _nested_classes(kind: type) -> dict[str, type]:
-    return {name: one for name, one in vars(kind).items() if isinstance(one, type)}
+def _names_in(kind: type) -> dict[str, Any]:
+    """A class's nested classes and aliases, over the names of its module. A field's default hides none."""
+    own = {name: one for name, one in vars(kind).items() if isinstance(one, type) or get_origin(one)}
+    return {**vars(kind), **vars(builtins), **namespace_of(kind), **own, kind.__name__: kind}
 
 
-def _annotated(converter: Converter, notes: tuple[Any, ...]) -> Converter:
+def _annotated(annotation: Any, converter: Converter) -> Converter:
+    kind, *notes = get_args(annotation)
+    if converter is ANY and kind not in (Any, _UNDEFINED) and any(map(_is_pydantics, notes)):
+        from pseudocron.model.typed import pydantic_types
+
+        return pydantic_types.Validated(annotation, get_origin(kind) or kind)
     for note in notes:
         if isinstance(note, msgspec.Meta) and converter.kind is not object:
             converter = Constrained(converter, Annotated[converter.kind, note])
@@ -190,7 +286,11 @@ class _Alias(Converter):
 
     @functools.cached_property
     def _inner(self) -> Converter:
-        return converter_for(resolve(self._alias.__value__, namespace_of(self._alias)), self._variables)
+        try:
+            value = self._alias.__value__
+        except NameError:  # a name that only a type checker sees
+            return ANY
+        return converter_for(resolve(value, namespace_of(self._alias)), self._variables)
 
     def dump(self, value: Any) -> Any:
         return self._inner.dump(value)

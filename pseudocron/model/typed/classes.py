@@ -2,16 +2,26 @@
 
 import dataclasses
 import inspect
+import sys
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
 
 from pseudocron.model.typed.converters import ANY, Converter, Mismatch
-from pseudocron.model.values import as_dict
+from pseudocron.model.values import IS_ROW, as_dict, is_row_class
 
 Fields = dict[str, Converter]
+
+# From Python 3.14 an annotation is evaluated when it is read, and may hold a name that is not defined.
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    signature_of = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+    annotations_of = partial(inspect.get_annotations, format=Format.FORWARDREF)
+else:
+    signature_of, annotations_of = inspect.signature, inspect.get_annotations
 
 
 class WithDefault(Converter):
@@ -19,7 +29,7 @@ class WithDefault(Converter):
 
     def __init__(self, inner: Converter, default: object) -> None:
         self.kind, self.name, self.converts = inner.kind, inner.name, inner.converts
-        self._inner, self._default = inner, default
+        self._inner, self._default, self.as_is = inner, default, inner.as_is
 
     def dump(self, value: Any) -> Any:
         return value if self._is_default(value) else self._inner.dump(value)
@@ -44,7 +54,8 @@ def dump_fields(fields: Fields, values: Mapping[str, Any]) -> dict[str, Any]:
     stored = {}
     try:
         for name, value in values.items():
-            stored[name] = fields.get(name, ANY).dump(value)
+            field = fields.get(name, ANY)
+            stored[name] = value if type(value) in field.as_is else field.dump(value)
     except Mismatch as mismatch:
         raise mismatch.under(f".{name}") from None
     return stored
@@ -54,10 +65,17 @@ def load_fields(fields: Fields, stored: Mapping[str, Any]) -> dict[str, Any]:
     values = {}
     try:
         for name, value in stored.items():
-            values[name] = fields.get(name, ANY).load(value)
+            field = fields.get(name, ANY)
+            values[name] = value if field is ANY or type(value) in field.as_is else field.load(value)
     except Mismatch as mismatch:
         raise mismatch.under(f".{name}") from None
     return values
+
+
+def _has_own_code(kind: type) -> bool:
+    """Whether building an instance runs more than the methods that Python generates, which have no file."""
+    methods = (getattr(kind, name, None) for name in ("__new__", "__init__", "__setattr__"))
+    return any(inspect.isfunction(one) and one.__code__.co_filename != "<string>" for one in methods)
 
 
 class Class(Converter):
@@ -68,11 +86,12 @@ class Class(Converter):
     def __init__(self, kind: Any, read_fields: Callable[[], Fields]) -> None:
         self.kind, self.name = kind, kind.__name__
         self._read_fields = read_fields
-        self._runs_own_code = hasattr(kind, "__post_init__")
+        self._runs_own_code = hasattr(kind, "__post_init__") or _has_own_code(kind)
+        self._is_row = is_row_class(kind)
 
     @cached_property
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self.kind).parameters
+        return signature_of(self.kind).parameters
 
     @cached_property
     def _fields(self) -> Fields:
@@ -95,6 +114,8 @@ class Class(Converter):
         return [field.name for field in dataclasses.fields(self.kind)]
 
     def dump(self, value: Any) -> Any:
+        if self._is_row:
+            raise Mismatch(IS_ROW)
         if type(value) is self.kind:
             stored = self._dump_instance(value)
             if self._runs_own_code and self._dump_instance(self.load(stored)) != stored:
@@ -102,16 +123,13 @@ class Class(Converter):
             return stored
         if not isinstance(value, Mapping):
             raise self.wrong(value)  # also a subclass, which would arrive without its own fields
-        stored = self._dump_dict(as_dict(value))
+        stored = dump_fields(self._fields, as_dict(value))
         self.load(stored)
         return stored
 
     def _dump_instance(self, value: Any) -> Any:
         unset = msgspec.UNSET
         values = {name: one for name in self._fields if (one := getattr(value, name, unset)) is not unset}
-        return dump_fields(self._fields, values)
-
-    def _dump_dict(self, values: dict[str, Any]) -> Any:
         return dump_fields(self._fields, values)
 
     def load(self, stored: Any) -> Any:
@@ -183,9 +201,15 @@ class StructClass(Class):
 class TypedDictClass(Class):
     """Keys that it does not declare are kept, as they are in a direct call."""
 
-    def __init__(self, kind: Any, read_fields: Callable[[], Fields], required: frozenset[str]) -> None:
+    def __init__(
+        self, kind: Any, read_fields: Callable[[], Fields], read_required: Callable[[], frozenset[str]]
+    ) -> None:
         super().__init__(kind, read_fields)
-        self.kind, self._required_keys = dict, required
+        self.kind, self._read_required = dict, read_required
+
+    @cached_property
+    def _required(self) -> frozenset[str]:
+        return self._read_required()
 
     @cached_property
     def _fields(self) -> Fields:
@@ -200,6 +224,6 @@ class TypedDictClass(Class):
     def _checked(self, value: object) -> dict[str, Any]:
         if not isinstance(value, Mapping):
             raise self.wrong(value)
-        if missing := self._required_keys - value.keys():
+        if missing := self._required - value.keys():
             raise Mismatch("is missing", f".{min(missing)}")
         return as_dict(value)

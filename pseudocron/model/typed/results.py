@@ -5,19 +5,22 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import lru_cache, partial
 from typing import Any, get_args, get_origin
 
-from pseudocron.model.typed.annotations import converter_for, namespace_of, resolve, source_of
+from pseudocron.model.typed.annotations import converter_for, namespace_of, resolve, source_of, type_params_of
+from pseudocron.model.typed.classes import annotations_of
 from pseudocron.model.typed.converters import ANY, Converter
 
 
 def result_converter(function: Callable[..., Any]) -> Converter:
+    """The converter for a function's return annotation."""
     source = source_of(function)
-    annotation = getattr(source, "__annotations__", {}).get("return")
+    annotation = annotations_of(source).get("return") if callable(source) else None
     if annotation is None:
         return ANY
+    key = annotation, _Globals(namespace_of(source)), type_params_of(source), repr(annotation)
     try:
-        return _read(annotation, _Globals(namespace_of(source)))
+        return _read(*key)
     except TypeError:  # an annotation that cannot be hashed
-        return _read.__wrapped__(annotation, _Globals(namespace_of(source)))
+        return _read.__wrapped__(*key)
 
 
 class _Globals:
@@ -34,8 +37,9 @@ class _Globals:
 
 
 @lru_cache(maxsize=1024)
-def _read(annotation: Any, namespace: _Globals) -> Converter:
-    annotation = resolve(annotation, namespace.names)
+def _read(annotation: Any, namespace: _Globals, type_params: tuple[Any, ...], spelling: str) -> Converter:
+    """`spelling` is only for the cache: `A | B` equals `B | A`, but the two store a value differently."""
+    annotation = resolve(annotation, namespace.names, type_params)
     if get_origin(annotation) in (Awaitable, Coroutine) and get_args(annotation):
         annotation = get_args(annotation)[-1]
     return converter_for(annotation)

@@ -14,21 +14,21 @@ import msgspec
 from pseudocron.model.callbacks import call_to_end
 from pseudocron.model.errors import Fail, InvalidInput
 from pseudocron.model.typed.annotations import converter_for, converter_in, source_of
-from pseudocron.model.typed.classes import allow_default
+from pseudocron.model.typed.classes import allow_default, signature_of
 from pseudocron.model.typed.converters import ANY, Converter, Mismatch, Plain
 from pseudocron.model.typed.results import convert_result, result_converter
-from pseudocron.model.values import decode, encode
+from pseudocron.model.values import Unstorable, decode, encode
 
 
 def read_signature(function: Callable[..., Any]) -> tuple[inspect.Signature, bool]:
     """A function's signature, and whether a decorator around it may supply some of the arguments."""
     if not hasattr(function, "__wrapped__") or hasattr(function, "__signature__"):
-        return inspect.signature(function), False
+        return signature_of(function), False
     if inspect.isfunction(function):
-        own = inspect.signature(function, follow_wrapped=False)
+        own = signature_of(function, follow_wrapped=False)
         if not any(one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD) for one in own.parameters.values()):
             return own, False
-    return inspect.signature(function), True
+    return signature_of(function), True
 
 
 class Signature:
@@ -40,10 +40,13 @@ class Signature:
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self._function, self._name = function, name
         self.is_async = inspect.iscoroutinefunction(function)
+        self._signature, self._decorated = self._read()
+
+    def _read(self) -> tuple[inspect.Signature, bool]:
         try:
-            self._signature, self._decorated = read_signature(function)
+            return read_signature(self._function)
         except ValueError:  # some built-in functions have none
-            self._signature, self._decorated = inspect.signature(lambda *args: None), False
+            return signature_of(lambda *args: None), False
 
     @cached_property
     def result(self) -> Converter:
@@ -54,7 +57,7 @@ class Signature:
         """By parameter, for those whose annotation says something."""
         return {
             name: allow_default(converter, one.default)
-            for name, one in self._signature.parameters.items()
+            for name, one in self._read()[0].parameters.items()  # again, as more names are defined by now
             if self._says_something(converter := converter_in(self._function, one.annotation))
         }
 
@@ -112,7 +115,17 @@ class Signature:
         except TypeError as error:
             self._fail_if_never_entered(error)
             raise
-        return convert_result(self.result.dump, result) if self.result.converts else result
+        return convert_result(self._dump_result, result) if self.result.converts else result
+
+    def _dump_result(self, result: Any) -> Any:
+        """The work is done by now, so a result that does not fit is kept as it is, if it can be."""
+        try:
+            return self.result.checked_dump(result)
+        except Mismatch as mismatch:
+            with suppress(InvalidInput):
+                encode(result)
+                return result
+            return Unstorable(f"{mismatch.path and f'at {mismatch.path} '}{mismatch.reason}")
 
     def _misfit(self, reason: object) -> Fail:
         return Fail(f"Its args do not fit the signature of {self._name}(): {reason}")
@@ -159,8 +172,10 @@ def _key_part(value: object) -> object:
 
 def _dump_or_keep(converter: Converter, value: object) -> Any:
     """A caller who names the hook may give the stored form too, as the command line does."""
+    if converter is ANY or type(value) in converter.as_is:
+        return value
     try:
-        return converter.dump(value)
+        return converter.checked_dump(value)
     except Mismatch:
         with suppress(Mismatch, InvalidInput):
             converter.load(decode(encode(value)))

@@ -185,7 +185,7 @@ def _backend(site):
 
 def test_it_keeps_djangos_contract(site):
     site.write("test_tasks.py", TESTS)
-    assert "10 passed" in site.run("-m", "pytest", "test_tasks.py")
+    assert "12 passed" in site.run("-m", "pytest", "test_tasks.py")
 
 
 def test_the_site_runs_a_task_with_no_worker(site, postgres):

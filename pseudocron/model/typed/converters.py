@@ -96,6 +96,8 @@ def _room_after(values: Iterable[Any], room: int) -> int:
             continue
         if isinstance(value, (str, bytes, bytearray)):
             room -= len(value)
+        elif isinstance(value, Enum):
+            continue
         elif isinstance(value, (list, tuple, set, frozenset, deque)):
             room = _room_after(value, room)
         elif (names := field_names(kind)) or hasattr(kind, "__pydantic_extra__"):

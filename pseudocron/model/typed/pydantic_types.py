@@ -24,6 +24,7 @@ from pseudocron.model.typed.converters import ANY, Converter, Mismatch, Text, fi
 from pseudocron.model.values import IS_ROW, as_dict, decode, encode, is_row_class
 
 _IS_RECENT = tuple(map(int, pydantic.VERSION.split(".")[:2])) >= (2, 11)  # which can validate by field name
+_TEXTS = bytes, time, timedelta  # written as they are outside a model
 _SECRET = "secret"  # a key that gets its value masked wherever it is shown
 _UNSET = "$unset"  # lists the fields of a model that are stored although they were not given
 
@@ -229,7 +230,8 @@ def _storable(value: Any) -> Any:
     if value is None or isinstance(value, str | int | float | UUID | Decimal):
         return value
     if isinstance(value, dict):
-        keys = to_jsonable_python(dict.fromkeys(value), serialize_unknown=True)
+        texts = (_storable(key) if type(key) in _TEXTS else key for key in value)
+        keys = to_jsonable_python(dict.fromkeys(texts), serialize_unknown=True)
         return dict(zip(keys, map(_storable, value.values()), strict=False))
     if isinstance(value, list | tuple | deque):
         return [_storable(one) for one in value]
@@ -237,7 +239,7 @@ def _storable(value: Any) -> Any:
         return sorted(map(_storable, value), key=set_order)
     if isinstance(value, date) and not (isinstance(value, datetime) and value.utcoffset() is None):
         return value
-    if type(value) in (bytes, time, timedelta):
+    if type(value) in _TEXTS:
         return Text(type(value)).dump(value)
     if hasattr(type(value), "get_secret_value"):
         return {_SECRET: _storable(value.get_secret_value())}
@@ -257,7 +259,7 @@ def _class_of(kind: type) -> type:
     return getattr(kind, "__pydantic_generic_metadata__", {}).get("origin") or kind
 
 
-def _has_fields(value: object) -> bool:
+def _has_fields(value: Any) -> bool:
     return isinstance(value, pydantic.BaseModel) or bool(field_names(value.__class__))
 
 

@@ -10,6 +10,7 @@ from pseudocron.model.errors import InvalidInput
 from pseudocron.model.job import TASK_PREFIX
 from pseudocron.model.policy import DEFAULT, Policy, check_policy
 from pseudocron.model.recurrence import Recurrence
+from pseudocron.model.typed.classes import signature_of
 from pseudocron.model.typed.results import convert_result
 from pseudocron.model.typed.signatures import Signature
 from pseudocron.origins import Origin, origins
@@ -151,7 +152,7 @@ def refuse_method(function: Callable[..., Any]) -> None:
     if not inspect.isfunction(source):
         return
     *scopes, _ = source.__qualname__.split(".")
-    first = next(iter(inspect.signature(source).parameters), None)
+    first = next(iter(signature_of(source).parameters), None)
     if scopes and scopes[-1] != "<locals>" and first in ("self", "cls"):
         raise InvalidInput(
             f"{source.__qualname__} is a method, and a job has no {first} to give it. Make it a "

@@ -19,6 +19,7 @@ from pseudocron.admin.display import mask_text
 from pseudocron.cron import PseudoCron
 from pseudocron.model.checks import nearest
 from pseudocron.model.errors import PseudoCronError
+from pseudocron.model.typed.classes import signature_of
 from pseudocron.runtime import Runtime
 
 _DEFAULTS = ("wsgi.py", "wsgi/__init__.py", "app.py", "app/__init__.py")
@@ -100,7 +101,7 @@ def _is_factory(found: object) -> bool:
     """A function that needs two arguments is a WSGI app, and an async one is an ASGI app."""
     if not inspect.isfunction(found) or inspect.iscoroutinefunction(found):
         return False
-    parameters = inspect.signature(found).parameters.values()
+    parameters = signature_of(found).parameters.values()
     return sum(one.default is one.empty and one.kind <= one.POSITIONAL_OR_KEYWORD for one in parameters) != 2
 
 

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any, Literal
 
 from pseudocron.model.errors import InvalidInput
+from pseudocron.model.typed.classes import signature_of
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -53,7 +54,7 @@ def _is_async(app: Any) -> bool:
 
 def _takes(app: Callable[..., object], arguments: int) -> bool:
     try:
-        inspect.signature(app, follow_wrapped=False).bind(*range(arguments))
+        signature_of(app, follow_wrapped=False).bind(*range(arguments))
     except TypeError:
         return False
     except ValueError:  # written in C, with no signature to read

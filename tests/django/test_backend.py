@@ -1,4 +1,4 @@
-"""The backend for `django.tasks`, which needs Django 6 and so Python 3.12. `.ci/django-tasks` runs these."""
+"""The backend for `django.tasks`, which needs Django 6 and Python 3.12. `.ci/newest-python` runs these."""
 
 import pytest
 
@@ -33,6 +33,10 @@ TASKS = """
         return object()
 
     @task
+    def report(text, times):
+        return {"rows": text * times if text else float("nan")}
+
+    @task
     async def count():
         return await Order.objects.acount()
 
@@ -52,7 +56,7 @@ TESTS = """
     from pseudocron import Fail, JobCancelled, get_job
     from pseudocron.django import TaskBackend
     from shop.models import Order
-    from shop.tasks import bill, count, echo, flaky, give_up, nap, no_json
+    from shop.tasks import bill, count, echo, flaky, give_up, nap, no_json, report
 
     def test_a_result_from_start_to_end(cron_harness):
         result = echo.enqueue(1, (2, 3), by={4: None})
@@ -131,6 +135,13 @@ TESTS = """
         logged = [one for one in caplog.records if one.name == "django.tasks" and one.levelname == "ERROR"]
         assert [one.exc_info[0] for one in logged] == [Fail, Fail, KeyError]
 
+    @pytest.mark.parametrize(("text", "cause"), [("x", "over 1 MB"), ("", "NaN")])
+    def test_a_result_that_cannot_be_stored_is_a_failure(cron_harness, text, cause):
+        result = report.enqueue(text, 2_000_000)
+        cron_harness.drain()
+        result.refresh()
+        assert (result.status, result.attempts) == ("FAILED", 1) and cause in result.errors[0].traceback
+
     def test_async(db, cron_harness):
         Order.objects.create()
         result = async_to_sync(count.aenqueue)()
@@ -174,7 +185,7 @@ def _backend(site):
 
 def test_it_keeps_djangos_contract(site):
     site.write("test_tasks.py", TESTS)
-    assert "10 passed" in site.run("-m", "pytest", "test_tasks.py")
+    assert "12 passed" in site.run("-m", "pytest", "test_tasks.py")
 
 
 def test_the_site_runs_a_task_with_no_worker(site, postgres):

@@ -1,6 +1,5 @@
 """Finding out how a new process can load the app that this one runs."""
 
-import gc
 import os
 import re
 import sys
@@ -48,9 +47,6 @@ def _is_command() -> bool:
 
 def _arguments() -> Iterator[str]:
     """What the server or the command may have been told to load."""
-    if gunicorn := sys.modules.get("gunicorn.app.base"):  # its config file may name the app
-        servers = (one for one in gc.get_objects() if issubclass(type(one), gunicorn.BaseApplication))
-        yield from (str(server.app_uri) for server in servers if getattr(server, "app_uri", None))
     options = getattr(sys.modules.get("uwsgi"), "opt", {})
     yield from (
         os.fsdecode(options[name]) for name in ("module", "wsgi") if isinstance(options.get(name), bytes)
@@ -60,6 +56,12 @@ def _arguments() -> Iterator[str]:
             yield word.removeprefix("--app=").replace(".py:", ":").removesuffix(".py")
     if _is_command():
         yield os.environ.get("FLASK_APP", "").removesuffix(".py")
+    if "gunicorn.app.wsgiapp" in sys.modules:
+        # A bare module means its `application`. With none, the config names the app: gunicorn loads a
+        # config file as the module `__config__`, and `-c python:name` under that name.
+        yield from (f"{word}:application" for word in sys.argv[1:])
+        for config in "__config__", *(word.partition("python:")[2] for word in sys.argv):
+            yield getattr(sys.modules.get(config), "wsgi_app", None) or ""
 
 
 def _is_loaded(spec: str) -> bool:

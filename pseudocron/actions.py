@@ -18,7 +18,7 @@ def on(hook: str, priority: int = 10, **options: Unpack[PolicyOptions]) -> Calla
     check_policy(options)
 
     def register(function: Function) -> Function:
-        registry.add(hook, function, priority, options, decorator=True)
+        registry.add(hook, function, priority, options)
         return function
 
     return register

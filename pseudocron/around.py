@@ -14,6 +14,7 @@ Function = TypeVar("Function", bound=Callable[[Any], Iterator[Any]])
 class Around(NamedTuple):
     enter: Callable[[Any], AbstractContextManager[Any]]
     origin: Origin
+    function: Callable[[Any], Iterator[Any]]
 
 
 arounds: list[Around] = []  # outermost first
@@ -27,6 +28,11 @@ def around_job(function: Function) -> Function:
             "around_job takes a function with one `yield`, at which the job runs. Not an async one"
         )
     origin = origins.of(function)
-    kept = [old for old in arounds if not origins.repeats(old.origin, origin, decorator=True)]
-    arounds[:] = [*kept, Around(contextmanager(function), origin)]
+    kept = origins.remaining((old for old in arounds if old.function != function), origin)
+    arounds[:] = [*kept, Around(contextmanager(function), origin, function)]
     return function
+
+
+def settle() -> None:
+    """Drop the functions that a factory has registered again for the second app."""
+    arounds[:] = origins.settle(arounds)

@@ -1,13 +1,14 @@
-"""Which site a module-level function acts on."""
+"""Which site a module-level function acts on.
 
-import gc
+It is that of the current app or job. Outside those it is the newest, provided that the newest is under
+test or that all open instances use one store.
+"""
+
 import sys
 import weakref
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Literal
-
-from flask import current_app, has_app_context
+from typing import TYPE_CHECKING, Any
 
 from pseudocron.model.errors import NoInstance
 
@@ -22,9 +23,9 @@ chosen: "ContextVar[Runtime | None]" = ContextVar(
 )  # outside any app context
 
 _runtimes: "list[weakref.ref[Runtime]]" = []
-# The newest site of each kind, so that a bare `PseudoCron(...)` or `create_app()` statement works.
-# Older ones last only while the program refers to them.
-_newest: "dict[str, Runtime]" = {}
+# The newest site is kept alive so that a bare `PseudoCron(...)` statement works. So is the newest with
+# another store, or whether the choice is refused would depend on when garbage is collected.
+_kept: "list[Runtime]" = []
 
 django_project: "Runtime | None" = None  # the one that all of a Django project's instances share
 under_pytest = False  # set by our plugin, before pytest-django sets Django up
@@ -36,9 +37,9 @@ def django_apps() -> Any:
     return apps if apps is not None and apps.apps_ready else None
 
 
-def register(runtime: "Runtime", kind: Literal["app", "script", "undecided"]) -> None:
+def register(runtime: "Runtime") -> None:
     _runtimes.append(weakref.ref(runtime, _forget))
-    _newest[kind] = runtime
+    _kept[:] = _newest_of_each_store()[-2:]
 
 
 def unregister(runtime: "Runtime") -> None:
@@ -46,8 +47,7 @@ def unregister(runtime: "Runtime") -> None:
     if runtime is django_project:
         django_project = None
     _forget(weakref.ref(runtime))
-    for kind in [kind for kind, held in _newest.items() if held is runtime]:
-        del _newest[kind]
+    _kept[:] = _newest_of_each_store()[-2:]
 
 
 def _forget(reference: "weakref.ref[Runtime]") -> None:
@@ -61,21 +61,35 @@ def live_runtimes() -> "list[Runtime]":
 
 def runtime_in_use() -> "Runtime | None":
     """The site of the current Flask app or running job."""
-    if has_app_context() and (runtime := current_app.extensions.get(EXTENSION)):
+    flask: Any = sys.modules.get("flask")  # our pytest plugin imports this module, and must not load Flask
+    in_app = hasattr(flask, "has_app_context") and flask.has_app_context()
+    if in_app and (runtime := flask.current_app.extensions.get(EXTENSION)):
         return runtime  # type: ignore[no-any-return]
     return run.runtime if (run := running.get()) else chosen.get()
 
 
-def _newest_of_each_instance() -> "list[Runtime]":
-    return list({id(runtime.owner): runtime for runtime in live_runtimes()}.values())
+def _newest_of_each_store() -> "list[Runtime]":
+    """Oldest first. An instance with several apps means its newest, and all tests count as one store."""
+    by_instance: dict[int, Runtime] = {}
+    by_store: dict[object, Runtime] = {}
+    for runtime in reversed(live_runtimes()):
+        by_instance.setdefault(id(runtime.owner), runtime)
+    for runtime in by_instance.values():
+        store = (runtime.location or id(runtime), runtime.settings.namespace)
+        by_store.setdefault("test" if runtime.testing else store, runtime)
+    return list(reversed(by_store.values()))
+
+
+def candidates() -> "list[Runtime]":
+    """The sites that a call outside any app or job may mean. It is refused unless there is just one."""
+    runtimes = _newest_of_each_store()
+    return runtimes[-1:] if runtimes and runtimes[-1].testing else runtimes
 
 
 def current_runtime() -> "Runtime":
     if runtime := runtime_in_use() or (_runtimes[0]() if len(_runtimes) == 1 else None):
         return runtime
-    if len(_newest_of_each_instance()) > 1:
-        gc.collect()  # an app that a test has dropped is kept alive by cycles
-    runtimes = _newest_of_each_instance()
+    runtimes = candidates()
     if len(runtimes) == 1:
         return runtimes[0]
     if not runtimes and django_apps():
@@ -89,7 +103,7 @@ def current_runtime() -> "Runtime":
             "or create PseudoCron(store=URL) in a script."
         )
     raise NoInstance(
-        f"{len(runtimes)} PseudoCron instances exist in this process. Call the method of the one that "
-        "you mean, as in cron.add_task_to_queue(...), work inside `with app.app_context():`, "
-        "or close() the others."
+        "Several PseudoCron instances, with different stores, are open in this process. Call the method of "
+        "the one that you mean, as in cron.add_task_to_queue(...), work inside `with app.app_context():`, "
+        "or close() each when you are done with it."
     )

@@ -6,25 +6,24 @@ from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, overload
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from flask import Flask
 
-from pseudocron import actions, context, signals
+from pseudocron import actions, around, context, receivers, signals
 from pseudocron.admin import monitor
 from pseudocron.api import events
 from pseudocron.api.recurring import recurring
 from pseudocron.api.task import task
-from pseudocron.around import around_job
 from pseudocron.integrations import tracing
 from pseudocron.integrations.alembic import protect_tables
 from pseudocron.integrations.rabbitmq import start_consumer
 from pseudocron.methods import StoreMethods
 from pseudocron.model.errors import InvalidInput, NoInstance, SettingsError
 from pseudocron.origins import origins
+from pseudocron.registry import registry
 from pseudocron.runner.current import current_job
 from pseudocron.runtime import Runtime, instance_folder
 from pseudocron.scheduler.declared import DeclaredSchedules
@@ -32,8 +31,8 @@ from pseudocron.settings import Settings, load_settings
 from pseudocron.web import asgi
 from pseudocron.web.asgi_contexts import django_context
 from pseudocron.web.asgi_runtime import AsgiRuntime, runtime_of
-from pseudocron.web.interfaces import ASGIApplication, interface_of, is_quart, is_starlette
-from pseudocron.web.middleware import wrap
+from pseudocron.web.interfaces import ASGIApplication, interface_of, is_litestar, is_quart, is_starlette
+from pseudocron.web.middleware import Wrapper, in_place_of, wrap
 from pseudocron.web.trigger import Trigger
 
 monitor.subscribe()
@@ -81,6 +80,14 @@ def _replace(early: Runtime, runtime: Runtime) -> None:
     early.close()
 
 
+def _note_setup(*, another_app: bool = True) -> None:
+    """From the second app on, what a factory registers again replaces its earlier self."""
+    if origins.note_setup(another_app=another_app):
+        registry.settle()
+        around.settle()
+        receivers.settle()
+
+
 def _settings(keywords: dict[str, Any], app: Flask | None) -> Settings:
     """A Quart app has the same attributes as Flask's."""
     protect_tables()
@@ -91,11 +98,13 @@ def _settings(keywords: dict[str, Any], app: Flask | None) -> Settings:
     return settings
 
 
-class PseudoCron(StoreMethods):
+class PseudoCron(StoreMethods, Wrapper):
     """Background jobs for a Flask app, a Django project, any WSGI or ASGI app, or with no app for a script.
 
     The keywords are settings. Every function that acts on a store is also a method.
     """
+
+    __slots__ = ("_entry",)
 
     def __init__(self, app: Flask | WSGIApplication | ASGIApplication | None = None, **settings: Any) -> None:
         self._keywords = settings
@@ -107,19 +116,22 @@ class PseudoCron(StoreMethods):
             self._latest = Runtime(self, _settings(self._keywords, None), None)
             if settings.get("store"):
                 self._check(self._latest)
-                origins.note_setup()
-            context.register(self._latest, "script" if settings.get("store") else "undecided")
+                _note_setup()
+            context.register(self._latest)
         elif _is_flask(app) or is_starlette(app) or is_quart(app):
             self.init_app(app)  # type: ignore[arg-type]
         elif interface_of(app) == "wsgi":
             self._entry = wrap(cast(WSGIApplication, app), self._runtime_behind(app), _dashboard)
+            self._wrapped = app
         else:
             self._entry = asgi.wrap(cast(ASGIApplication, app), self._asgi_runtime(app), _dashboard)
+            self._wrapped = app
 
     def init_app(self, app: Flask | ASGIApplication) -> None:
         """Serve a Flask, FastAPI, Starlette or Quart app. Each gets its own settings, store and threads."""
         if isinstance(app, Flask):
-            app.wsgi_app = wrap(app.wsgi_app, self._adopt(app), _dashboard)  # type: ignore[method-assign,assignment]
+            middleware = wrap(app.wsgi_app, self._adopt(app), _dashboard)
+            app.wsgi_app = in_place_of(app.wsgi_app, middleware)  # type: ignore[method-assign]
             self._entry = app
             return
         asgi.check_installable(app)
@@ -158,7 +170,10 @@ class PseudoCron(StoreMethods):
         return runtime
 
     def _join_django(self, *, serves: bool) -> Runtime:
+        is_first = context.django_project is None
         runtime: Runtime = import_module("pseudocron.django.project").join(self, self._keywords, serves)
+        if is_first:
+            _note_setup()
         if serves:
             self._check(runtime)
         return runtime
@@ -182,12 +197,14 @@ class PseudoCron(StoreMethods):
 
     def _take(self, runtime: Runtime) -> None:
         self._check(runtime)
-        for other in context.live_runtimes():
-            if other.owner is self and other.app is None and not isinstance(other, AsgiRuntime):
-                _replace(other, runtime)
+        ours = [one for one in context.live_runtimes() if one.owner is self]
+        early = [one for one in ours if one.app is None and not isinstance(one, AsgiRuntime)]
+        # An instance that was made with a store has been counted already, as a script's.
+        _note_setup(another_app=not (early and self._keywords.get("store")))
+        for one in early:
+            _replace(one, runtime)
         self._latest = runtime  # and no others, so that the apps of finished tests can be collected
-        context.register(runtime, "app")
-        origins.note_setup()
+        context.register(runtime)
 
     @property
     def runtime(self) -> Runtime:
@@ -228,7 +245,11 @@ class PseudoCron(StoreMethods):
         def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
     else:
-        __call__ = property(attrgetter("_entry"))  # saves each request a Python frame
+
+        @property
+        def __class__(self):
+            """Litestar's command calls whatever is not an instance of Litestar, taking it for a factory."""
+            return type(self._wrapped if is_litestar(self._wrapped) else self)
 
     # Handlers belong to the process, so these are the same for every instance.
     on = staticmethod(actions.on)
@@ -239,6 +260,10 @@ class PseudoCron(StoreMethods):
     apply_filters = staticmethod(actions.apply_filters)
     get_schedules = staticmethod(events.get_schedules)
     recurring = staticmethod(recurring)
-    around_job = staticmethod(around_job)
+    around_job = staticmethod(around.around_job)
     task = staticmethod(task)
     current_job = staticmethod(current_job)
+
+
+# Calling an instance calls what is in its slot. A method that did so would cost each request a frame.
+PseudoCron.__call__ = vars(PseudoCron)["_entry"]  # type: ignore[method-assign]

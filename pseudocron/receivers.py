@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import blinker
 
@@ -13,7 +13,7 @@ Receiver = TypeVar("Receiver", bound=Callable[..., Any])
 
 
 class _Connection(NamedTuple):
-    sender_id: int
+    receiver: Callable[..., Any]
     origin: Origin
 
 
@@ -25,14 +25,30 @@ class Signal(blinker.NamedSignal):
 
     def __init__(self, name: str, doc: str | None = None) -> None:
         super().__init__(name, doc)
-        self._connections: WeakKeyDictionary[Callable[..., Any], _Connection] = WeakKeyDictionary()
+        self._origins: WeakKeyDictionary[Callable[..., Any], Origin] = WeakKeyDictionary()
+        _signals.add(self)
 
     def connect(self, receiver: Receiver, sender: Any = blinker.ANY, weak: bool | None = None) -> Receiver:
         if not inspect.isfunction(receiver):  # a method lasts as long as its object, as blinker has it
             return super().connect(receiver, sender, weak=weak is not False)
-        new = _Connection(id(sender), origins.of(receiver))
-        for other, old in list(self._connections.items()):
-            if old.sender_id == new.sender_id and origins.repeats(old.origin, new.origin, decorator=False):
-                self.disconnect(other)
-        self._connections[receiver] = new
+        origin = origins.of(receiver, id(sender))
+        self._origins[receiver] = origin
+        self._keep_only(lambda connections: origins.remaining(connections, origin))
         return super().connect(receiver, sender, weak=bool(weak))
+
+    def _keep_only(self, choose: Callable[[list[_Connection]], list[_Connection]]) -> None:
+        connections = [_Connection(*pair) for pair in self._origins.items()]
+        kept = choose(connections)
+        for one in connections:
+            if one not in kept:
+                del self._origins[one.receiver]
+                self.disconnect(one.receiver)
+
+
+_signals: WeakSet[Signal] = WeakSet()
+
+
+def settle() -> None:
+    """Disconnect the functions that a factory has connected again for the second app."""
+    for signal in _signals:
+        signal._keep_only(origins.settle)

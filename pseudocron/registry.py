@@ -17,6 +17,7 @@ from pseudocron.origins import Origin, origins
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 HOOK_LIMIT = 207  # a task's name of 191 characters, after its prefix
+PRIORITY = 10  # of a callback that is given none, as in WordPress
 
 
 class Callback(NamedTuple):
@@ -57,13 +58,16 @@ class Registry:
         self,
         hook: str,
         function: Callable[..., Any],
-        priority: int = 10,
+        priority: int = PRIORITY,
         options: Mapping[str, object] | None = None,
         *,
-        decorator: bool = False,
+        named: bool = False,
         signature: Signature | None = None,
     ) -> None:
-        """Add a callback, in place of its earlier self if an app factory or a second import repeats it."""
+        """Add a callback, in place of its earlier self if an app factory or a second import repeats it.
+
+        `named` is for a task's or a schedule's own function, of which a hook has only one.
+        """
         check_name(hook, "hook", HOOK_LIMIT)
         check_int(priority, "priority", -(2**63), 2**63)
         if not callable(function):
@@ -73,28 +77,35 @@ class Registry:
             raise InvalidInput(f"The callback for {hook!r} is a generator, so calling it would run nothing")
         if hook.startswith(TASK_PREFIX):
             refuse_method(function)
-        origin, checked = origins.of(function), check_policy(options or {})
-        kept = [
-            old
-            for old in self.callbacks(hook)
-            if not origins.repeats(old.origin, origin, decorator=decorator)
-        ]
-        for place, old in enumerate(kept):
-            if (old.function, old.priority) == (function, priority):
-                kept[place] = old._replace(options={**old.options, **checked})
-                break
-        else:
+        origin, checked = origins.of(function, priority), check_policy(options or {})
+        before = self.callbacks(hook)
+        same = next((old for old in before if (old.function, old.priority) == (function, priority)), None)
+        kept = origins.remaining((old for old in before if old is not same), origin, named=named)
+        if same is None:
             label = getattr(source, "__qualname__", type(source).__name__)
-            while any(old.label == label for old in kept):
-                label += "+"
             signature = signature or Signature(function, getattr(source, "__name__", label))
-            kept.append(Callback(function, priority, label, origin, checked, signature))
+            kept.append(Callback(function, priority, _unused(label, kept), origin, checked, signature))
+        else:
+            # It keeps its place, unless a factory is registering all its callbacks again in their order.
+            again = origin.setups > same.origin.setups
+            place = len(kept) if again and origins.several_apps else before.index(same)
+            options = {**same.options, **checked}
+            kept.insert(place, same._replace(origin=origin if again else same.origin, options=options))
         self.set(hook, kept)
 
     def earlier_selves(self, hook: str, function: Callable[..., Any]) -> list[Callback]:
-        """The callbacks that this function would replace if a decorator added it now."""
-        origin = origins.of(function)
-        return [old for old in self.callbacks(hook) if origins.repeats(old.origin, origin, decorator=True)]
+        """The callbacks that this function would replace if it were added now as a task or a schedule."""
+        origin = origins.of(function, PRIORITY)
+        return [old for old in self.callbacks(hook) if origins.may_repeat(old.origin, origin)]
+
+    def settle(self) -> None:
+        """Drop the callbacks that a factory has registered again for the second app."""
+        for hook in list(self.handlers):
+            kept: list[Callback] = []
+            for one in origins.settle(self.callbacks(hook)):
+                kept.append(one._replace(label=_unused(one.label.rstrip("+"), kept)))
+            if kept:  # an alias has none of its own
+                self.set(hook, kept)
 
     def set(self, hook: str, callbacks: list[Callback]) -> None:
         policy = DEFAULT
@@ -143,6 +154,12 @@ class Registry:
 
 
 registry = Registry()
+
+
+def _unused(label: str, callbacks: list[Callback]) -> str:
+    while any(one.label == label for one in callbacks):
+        label += "+"
+    return label
 
 
 def refuse_method(function: Callable[..., Any]) -> None:

@@ -5,10 +5,11 @@ import logging
 import sys
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import click
 import pytest
-from flask import Flask, current_app, url_for
+from flask import Flask, current_app, request, url_for
 from werkzeug.middleware.proxy_fix import ProxyFix
 from werkzeug.test import Client
 
@@ -49,21 +50,44 @@ def test_an_instance_with_no_reference_keeps_working():
 
 
 def test_an_app_with_no_reference_keeps_working():
-    named("first")
-    named("second")
+    named("shop")
     gc.collect()
+    assert get_option("name") == "shop"
+
+
+def test_instances_on_one_store_are_no_reason_to_refuse():
+    crons = [PseudoCron(store="sqlite:///jobs.db") for _ in range(2)]
+    update_option("name", "script")
+    assert crons[0].get_option("name") == "script"
+
+
+@pytest.mark.parametrize("other", [{"store": "sqlite:///other.db"}, {"namespace": "other"}])
+def test_instances_on_different_stores_are_refused_whenever_garbage_is_collected(other):
+    PseudoCron(store="sqlite:///jobs.db")
+    for _ in range(3):
+        PseudoCron(**{"store": "sqlite:///jobs.db"} | other)
+    gc.collect()
+    with pytest.raises(NoInstance, match="different stores"):
+        get_option("name")
+
+
+def test_the_newest_app_under_test_is_meant_and_a_real_one_never_takes_its_place():
+    apps = [named("real"), named("first", TESTING=True), named("second", TESTING=True)]
     assert get_option("name") == "second"
+    apps.append(named("imported-later"))
+    with pytest.raises(NoInstance):
+        get_option("name")
 
 
 def test_an_app_does_not_quietly_displace_a_scripts_instance():
     PseudoCron(store="sqlite:///jobs.db")
     named("shop")
-    with pytest.raises(NoInstance, match="2 PseudoCron instances"):
+    with pytest.raises(NoInstance, match="Several PseudoCron instances"):
         get_option("name")
 
 
 def test_several_apps_each_use_their_own():
-    shop, blog = named("shop", TESTING=True), named("blog", TESTING=True)
+    shop, blog = named("shop", PSEUDOCRON_TRIGGER="off"), named("blog", PSEUDOCRON_TRIGGER="off")
     for app in shop, blog:
         app.get("/")(lambda: get_option("name"))
         assert app.test_client().get("/").text == app.name
@@ -96,7 +120,8 @@ def test_an_app_for_each_test_starts_empty_and_leaves_nothing(shared, tmp_path):
         folders.append(Path(app.extensions["pseudocron"].store.location.removeprefix("sqlite:///")).parent)
         apps.append(weakref.ref(app))
     gc.collect()
-    assert [bool(one()) for one in apps] == [folder.exists() for folder in folders] == [False, False, True]
+    assert [bool(one()) for one in apps] == [folder.exists() for folder in folders]
+    assert [bool(one()) for one in apps] == [False, not shared, True]  # the last two may be kept
     assert not (tmp_path / "shop").exists()
 
 
@@ -130,6 +155,22 @@ def test_wrapping_wsgi_app_finds_the_flask_app(wrap, tmp_path):
     cron.run_due()
     assert seen == [("shop", "https://shop.test/de/")]
     assert (tmp_path / "shop/pseudocron/store.db").exists()
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_the_attributes_of_the_apps_own_middleware_stay_within_reach(in_place):
+    app = flask("shop", TESTING=True)
+    app.get("/")(lambda: request.remote_addr)
+    app.wsgi_app = own = ProxyFix(app.wsgi_app, x_for=0)
+    if in_place:
+        PseudoCron(app)
+    else:
+        app.wsgi_app = PseudoCron(own)
+    assert (app.wsgi_app.x_for, app.wsgi_app.app) == (0, own.app)
+    with mock.patch.object(app.wsgi_app, "x_for", 1):
+        assert app.test_client().get("/", headers={"X-Forwarded-For": "visitor"}).text == "visitor"
+    assert own.x_for == 0
+    assert not hasattr(app.wsgi_app, "misspelt")
 
 
 def test_an_instance_made_with_a_flask_app_can_be_served():

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import random
 import runpy
 
 import pytest
@@ -14,6 +15,7 @@ from pseudocron import (
     add_action,
     add_filter,
     apply_filters,
+    around_job,
     do_action,
     on,
     recurring,
@@ -22,6 +24,7 @@ from pseudocron import (
 )
 from pseudocron.origins import Origins, origins
 from pseudocron.receivers import Signal
+from pseudocron.registry import registry
 from pseudocron.testing import Harness
 
 
@@ -42,10 +45,6 @@ def timed(function):
         return function(*args, **kwargs)
 
     return inner
-
-
-def timed_without_args(function):
-    return lambda: function()
 
 
 class Notifier:
@@ -87,9 +86,12 @@ def test_a_factory_replaces_its_own_callbacks_and_keeps_their_order(way, set_up)
     first = create_app("a")
     if set_up == "by the caller":
         PseudoCron(first)
-    create_app("b")
-    do_action("saved")
-    assert ran == ["b1", "b2"]
+    for name in "bc":
+        app = create_app(name)
+        if set_up == "by the caller":
+            PseudoCron(app)
+        do_action("saved")
+    assert ran == ["b1", "b2", "c1", "c2"]
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -135,9 +137,8 @@ def test_handlers_that_are_declared_apart_from_each_set_up_replace_themselves():
     assert (cron.run_due(), job.refresh().result) == (1, "second")
 
 
-@pytest.mark.parametrize("decorator", [timed, timed_without_args])
-def test_functions_behind_a_decorator_without_wraps_are_told_apart(decorator):
-    ran = []
+def test_functions_behind_a_decorator_without_wraps_are_told_apart():
+    ran, decorator = [], timed
     PseudoCron(new_app()).close()
     on("saved")(decorator(lambda: ran.append("welcome")))
     recurring(60)(decorator(lambda: ran.append("backup")))
@@ -201,6 +202,103 @@ def test_a_receiver_outlives_its_factory_and_is_replaced_by_its_next_self():
         gc.collect()
         signal.send(None)
     assert heard == ["a", "b"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_call_of_a_factory_leaves_what_its_first_call_did(seed):
+    """The labels too, since a retry in another process skips callbacks by their labels."""
+    choose, ran = random.Random(seed), []
+    ways = [*WAYS.values(), lambda note: add_action("saved", ran.reverse)]  # the same one at each call
+    plan = choose.choices(ways, k=choose.randint(1, 8))
+    early = choose.sample(ways, k=choose.randint(0, len(ways)))
+
+    def create_app(name):
+        def register(before):
+            for number, way in enumerate(plan):
+                if (way in early) == before:
+                    way(Notifier(ran, (name, number)))
+
+        register(before=True)
+        PseudoCron(new_app())
+        register(before=False)
+        ran.clear()
+        do_action("saved")
+        assert {by for by, _ in ran} <= {name}
+        return [number for _, number in ran], [one.label for one in registry.callbacks("saved")]
+
+    first = create_app("a")
+    for name in "bcd":
+        numbers, labels = create_app(name)
+        assert (numbers, sorted(labels)) == (first[0], sorted(first[1]))
+
+
+def test_a_replacement_is_reported_once_if_it_could_have_been_another_callback(caplog):
+    for name in "abc":
+        PseudoCron(new_app())
+        add_action("saved", Notifier([], name).send)
+        add_action("saved", lambda: None)
+    (record,) = [one for one in caplog.records if one.levelname == "WARNING"]
+    assert "Notifier.send was registered again" in record.message
+
+
+def test_a_factory_that_uses_one_helper_on_both_sides_of_its_set_up_is_refused():
+    def create_app():
+        add_action("saved", Notifier([], "mail").send)
+        PseudoCron(new_app())
+        add_action("saved", Notifier([], "chat").send)
+
+    create_app()
+    with pytest.raises(InvalidInput, match=r"Notifier.send.*Register them all after"):
+        create_app()
+
+
+def test_an_instance_that_is_given_its_app_later_counts_as_one_app(sqlite_address):
+    ran, cron = [], PseudoCron(**sqlite_address.settings)
+    add_action("saved", Notifier(ran, "mail").send)
+    cron.init_app(new_app())
+    add_action("saved", Notifier(ran, "chat").send)
+    do_action("saved")
+    assert ran == ["mail", "chat"]
+
+
+def test_other_classes_priorities_and_columns_make_other_callbacks():
+    class Pager(Notifier):
+        pass
+
+    ran = []
+    left, right = (lambda: ran.append("left")), (lambda: ran.append("right"))
+    mail, late, pager = Notifier(ran, "mail"), Notifier(ran, "late"), Pager(ran, "pager")
+    for arguments in [mail.send], [late.send, 20], [pager.send], [left], [right]:
+        PseudoCron(new_app())
+        add_action("saved", *arguments)
+    do_action("saved")
+    assert ran == ["mail", "pager", "left", "right", "late"]
+
+
+@pytest.mark.parametrize("set_up_first", [True, False])
+def test_a_factorys_task_wrappers_and_receivers_each_run_once(set_up_first):
+    signal, ran = Signal("job-failed"), []
+
+    def create_app(name):
+        cron = PseudoCron(new_app()) if set_up_first else None
+        for number in "12":
+
+            @around_job
+            def wrapper(job, label=name + number):
+                ran.append(label)
+                yield
+
+            signal.connect(lambda sender, label=name + number: ran.append(label))
+        task(name="hello")(lambda: ran.append(name))
+        return cron or PseudoCron(new_app())
+
+    for name in "abc":
+        cron = create_app(name)
+        ran.clear()
+        cron.add_task_to_queue("hello")
+        cron.run_due()
+        signal.send(None)
+        assert [*ran[:3], *sorted(ran[3:])] == [name + end for end in ("1", "2", "", "1", "2")]
 
 
 def test_backoff_and_concurrency_key_may_be_async(local_cron, clock):

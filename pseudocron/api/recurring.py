@@ -90,7 +90,7 @@ def recurring(
         if hook in registry.schedules and not registry.earlier_selves(hook, function):
             hint = ", or use functools.wraps in their decorator" if hidden_functions(function) else ""
             raise InvalidInput(f"There is already a schedule named {hook!r}. Give each its own name={hint}")
-        registry.add(hook, function, options=options, decorator=True)
+        registry.add(hook, function, options=options, named=True)
         registry.schedules[hook] = Declaration(recurrence, zoneless)
         registry.version += 1
         return function

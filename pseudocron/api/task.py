@@ -1,6 +1,7 @@
 """Typed tasks: a function, its hook, and an `enqueue` with the function's own signature."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, tzinfo
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
@@ -39,6 +40,18 @@ class Task(Generic[Params, Result]):
     def __call__(self, *args: Params.args, **kwargs: Params.kwargs) -> Result:
         """Run the function now, with no job."""
         return self.function(*args, **kwargs)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Pickle by name, as a function does, so that a task can be given to a process pool."""
+        path = getattr(self, "__qualname__", "")
+        named: object = sys.modules.get(self.__module__)
+        for part in path.split("."):
+            named = getattr(named, part, None)
+        if named is self:
+            return path
+        # After `using`, the function's name holds the original task. After `other = task(f)`, it holds `f`.
+        is_original = isinstance(named, Task) and named.function is self.function
+        return _unpickle, (named if is_original else self.function, self.name, self._options)
 
     def using(self, **options: Unpack[JobOptions]) -> "Task[Params, Result]":
         """The same task, with these options for its `enqueue`."""
@@ -96,6 +109,11 @@ class Task(Generic[Params, Result]):
         return self._arguments.by_name((), as_dict(kwargs))
 
 
+def _unpickle(source: Callable[..., Any], name: str, options: JobOptions) -> Task[..., Any]:
+    function = source.function if isinstance(source, Task) else source
+    return Task(function, name, Arguments(function, name), options)
+
+
 class _Decorator(Protocol):
     def __call__(self, function: Callable[Params, Result], /) -> Task[Params, Result]: ...
 
@@ -128,5 +146,5 @@ def task(function: Any = None, /, *, name: str | None = None, **options: Unpack[
             raise InvalidInput(
                 f"There is already a task named {name!r}, in {old.function.__module__}. Give one a name="
             )
-    registry.add(hook, callback, options=options, decorator=True, signature=arguments)
+    registry.add(hook, callback, options=options, named=True, signature=arguments)
     return Task(function, name, arguments, {})

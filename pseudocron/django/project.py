@@ -16,7 +16,6 @@ from django.utils.module_loading import module_has_submodule
 from pseudocron import context, store_choice
 from pseudocron.django import APP, isolation, leftovers, login, transactions
 from pseudocron.model.errors import SettingsError
-from pseudocron.origins import origins
 from pseudocron.runtime import Runtime, instance_folder
 from pseudocron.settings import Settings
 from pseudocron.settings.sources import load_django_settings
@@ -72,8 +71,7 @@ def join(owner: object, keywords: dict[str, Any], serves: bool) -> DjangoRuntime
     if not isinstance(runtime, DjangoRuntime):
         # With the app installed, the order in which apps load must not decide whose keywords count.
         runtime = context.django_project = DjangoRuntime(owner, {} if apps.is_installed(APP) else keywords)
-        context.register(runtime, "app")
-        origins.note_setup()
+        context.register(runtime)
         isolation.under_test()
     if keywords:
         _check_keywords(runtime, keywords)

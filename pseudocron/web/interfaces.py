@@ -25,6 +25,11 @@ def is_quart(app: object) -> bool:
     return module is not None and isinstance(app, module.Quart)
 
 
+def is_litestar(app: object) -> bool:
+    module = sys.modules.get("litestar.app")
+    return module is not None and isinstance(app, module.Litestar)
+
+
 def interface_of(app: object) -> Literal["wsgi", "asgi"]:
     if not callable(app):
         raise InvalidInput(

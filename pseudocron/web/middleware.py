@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from time import monotonic
+from typing import TYPE_CHECKING, Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from werkzeug.wsgi import ClosingIterator
@@ -10,6 +11,51 @@ from pseudocron.runtime import Runtime
 from pseudocron.web.endpoints import PING_PATH, TOKEN_KEY, answer
 from pseudocron.web.loopback import PREFIX, RUN_PATH
 from pseudocron.web.trigger import Trigger
+
+
+class Wrapper:
+    """Takes an app's place, and passes on the attributes that it does not have itself.
+
+    Programs reach their own middleware through the name that now holds ours, as in `app.wsgi_app.prefix`.
+    """
+
+    _wrapped: Any = None
+    _deleted: frozenset[str] = frozenset()  # mock.patch deletes an attribute before it sets the old value
+
+    def _passes_on(self, name: str) -> bool:
+        # Servers and `inspect` read the other special names to learn how to call us.
+        is_special = name.startswith("__") and name not in ("__self__", "__name__")
+        is_ours = hasattr(type(self), name) or name in vars(self)
+        return not is_special and not is_ours and (hasattr(self._wrapped, name) or name in self._deleted)
+
+    if not TYPE_CHECKING:  # or a type checker would accept any misspelt method of PseudoCron
+
+        def __getattr__(self, name):
+            return getattr(self._wrapped, name) if self._passes_on(name) else super().__getattribute__(name)
+
+        def __setattr__(self, name, value):
+            if self._passes_on(name):
+                setattr(self._wrapped, name, value)
+            else:
+                super().__setattr__(name, value)
+
+        def __delattr__(self, name):
+            if self._passes_on(name):
+                delattr(self._wrapped, name)
+                self._deleted |= {name}
+            else:
+                super().__delattr__(name)
+
+
+def in_place_of(app: object, middleware: Callable[..., Any]) -> Any:
+    """`middleware`, with the attributes of `app`."""
+
+    class Middleware(Wrapper):
+        __call__ = staticmethod(middleware)  # a method that called it would cost each request a frame
+
+    wrapper = Middleware()
+    wrapper._wrapped = app
+    return wrapper
 
 
 def wrap(
@@ -33,7 +79,6 @@ def wrap(
         response = (runtime.per_process(dashboard) if is_under_prefix(path) else app)(environ, start_response)
         return ClosingIterator(response, afterwards) if afterwards else response
 
-    middleware.app = app  # type: ignore[attr-defined]
     return middleware
 
 

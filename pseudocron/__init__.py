@@ -1,213 +1,31 @@
 """Background jobs and schedules for Python web apps, with no second process to run."""
 
-from pseudocron.actions import add_action, add_filter, apply_filters, do_action, on, remove_action
-from pseudocron.api.events import get_schedules
-from pseudocron.api.recurring import recurring
-from pseudocron.api.task import Task, task
-from pseudocron.around import around_job
-from pseudocron.cron import PseudoCron
-from pseudocron.engine.job import Attempt, Job
-from pseudocron.engine.logs import LogLine
-from pseudocron.functions import (
-    aacquire_lock,
-    aadd_option,
-    aadd_task_to_queue,
-    aadd_tasks_to_queue,
-    aclear_scheduled_hook,
-    acquire_lock,
-    adashboard_link,
-    add_option,
-    add_task_to_queue,
-    add_tasks_to_queue,
-    adelete_option,
-    adelete_transient,
-    afind_jobs,
-    aget_job,
-    aget_option,
-    aget_schedule,
-    aget_scheduled_event,
-    aget_transient,
-    alock,
-    anext_scheduled,
-    apause,
-    apublish_task,
-    arelease_lock,
-    areschedule_event,
-    aresume,
-    arun_due,
-    aschedule_event,
-    aschedule_single_event,
-    aschedule_task,
-    aset_transient,
-    aspawn_cron,
-    aunschedule_event,
-    aunschedule_hook,
-    aunschedule_task,
-    aupdate_option,
-    clear_scheduled_hook,
-    dashboard_link,
-    delete_option,
-    delete_transient,
-    find_jobs,
-    get_job,
-    get_option,
-    get_schedule,
-    get_scheduled_event,
-    get_transient,
-    lock,
-    next_scheduled,
-    pause,
-    publish_task,
-    release_lock,
-    reschedule_event,
-    resume,
-    run_due,
-    schedule_event,
-    schedule_single_event,
-    schedule_task,
-    set_transient,
-    spawn_cron,
-    unschedule_event,
-    unschedule_hook,
-    unschedule_task,
-    update_option,
-)
-from pseudocron.log import JobFields
-from pseudocron.model.errors import (
-    BrokerError,
-    Fail,
-    InvalidInput,
-    JobCancelled,
-    JobNotFound,
-    JobStopped,
-    JobTimedOut,
-    LockUnavailable,
-    NeedsReview,
-    NoInstance,
-    NotInJob,
-    PseudoCronError,
-    Retry,
-    SettingsError,
-    StoreError,
-    UnknownHook,
-    WrongState,
-)
-from pseudocron.model.recurrence import crontab
-from pseudocron.runner.current import CurrentJob, current_job
-from pseudocron.scheduler.events import Event
-from pseudocron.signals import (
-    job_cancelled,
-    job_enqueued,
-    job_failed,
-    job_finished,
-    job_needs_review,
-    job_started,
-)
+# pytest and Alembic import our plugins, and so this file, even in a project that does not use us.
+# So the public names, which are listed in functions.py, are loaded when one is first used.
 
-__all__ = [
-    "Attempt",
-    "BrokerError",
-    "CurrentJob",
-    "Event",
-    "Fail",
-    "InvalidInput",
-    "Job",
-    "JobCancelled",
-    "JobFields",
-    "JobNotFound",
-    "JobStopped",
-    "JobTimedOut",
-    "LockUnavailable",
-    "LogLine",
-    "NeedsReview",
-    "NoInstance",
-    "NotInJob",
-    "PseudoCron",
-    "PseudoCronError",
-    "Retry",
-    "SettingsError",
-    "StoreError",
-    "Task",
-    "UnknownHook",
-    "WrongState",
-    "aacquire_lock",
-    "aadd_option",
-    "aadd_task_to_queue",
-    "aadd_tasks_to_queue",
-    "aclear_scheduled_hook",
-    "acquire_lock",
-    "adashboard_link",
-    "add_action",
-    "add_filter",
-    "add_option",
-    "add_task_to_queue",
-    "add_tasks_to_queue",
-    "adelete_option",
-    "adelete_transient",
-    "afind_jobs",
-    "aget_job",
-    "aget_option",
-    "aget_schedule",
-    "aget_scheduled_event",
-    "aget_transient",
-    "alock",
-    "anext_scheduled",
-    "apause",
-    "apply_filters",
-    "apublish_task",
-    "arelease_lock",
-    "areschedule_event",
-    "aresume",
-    "around_job",
-    "arun_due",
-    "aschedule_event",
-    "aschedule_single_event",
-    "aschedule_task",
-    "aset_transient",
-    "aspawn_cron",
-    "aunschedule_event",
-    "aunschedule_hook",
-    "aunschedule_task",
-    "aupdate_option",
-    "clear_scheduled_hook",
-    "crontab",
-    "current_job",
-    "dashboard_link",
-    "delete_option",
-    "delete_transient",
-    "do_action",
-    "find_jobs",
-    "get_job",
-    "get_option",
-    "get_schedule",
-    "get_scheduled_event",
-    "get_schedules",
-    "get_transient",
-    "job_cancelled",
-    "job_enqueued",
-    "job_failed",
-    "job_finished",
-    "job_needs_review",
-    "job_started",
-    "lock",
-    "next_scheduled",
-    "on",
-    "pause",
-    "publish_task",
-    "recurring",
-    "release_lock",
-    "remove_action",
-    "reschedule_event",
-    "resume",
-    "run_due",
-    "schedule_event",
-    "schedule_single_event",
-    "schedule_task",
-    "set_transient",
-    "spawn_cron",
-    "task",
-    "unschedule_event",
-    "unschedule_hook",
-    "unschedule_task",
-    "update_option",
-]
+from importlib import import_module as _import_module
+from importlib.util import find_spec as _find_spec
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pseudocron.functions import *  # noqa: F403
+else:  # a type checker that saw __getattr__ would accept any misspelt name
+
+    def _load() -> None:
+        names = vars(_import_module(f"{__name__}.functions"))
+        public = {name: value for name, value in names.items() if name[0].isalpha()}
+        for name, value in {**public, "__all__": sorted(public)}.items():
+            globals().setdefault(name, value)  # a test may have patched it
+
+    def __getattr__(name: str) -> object:
+        if name == "__all__" or (name.isidentifier() and not name.startswith("_")):
+            if _find_spec(f"{__name__}.{name}"):  # as in `from pseudocron import context`
+                return _import_module(f"{__name__}.{name}")
+            _load()
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        _load()
+        return sorted(globals())

@@ -1,10 +1,28 @@
-"""The methods of PseudoCron that act on its store. functions.py has the same for the current instance."""
+"""The methods of PseudoCron that act on its store. The module-level functions are these too."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from pseudocron.api import events, jobs, links, locks, options, queue, runs, schedules
 from pseudocron.api.async_sessions import enqueue_twin
-from pseudocron.api.binding import as_method
+from pseudocron.context import current_runtime
 from pseudocron.integrations.rabbitmq import publish_task
+from pseudocron.runtime import Runtime
 from pseudocron.twins import in_own_thread, twin
+
+Params = ParamSpec("Params")
+Result = TypeVar("Result")
+
+
+def as_method(
+    function: Callable[Concatenate[Runtime, Params], Result],
+) -> Callable[Concatenate[Any, Params], Result]:
+    @functools.wraps(function)
+    def method(self: Any, /, *args: Params.args, **kwargs: Params.kwargs) -> Result:
+        return function(self.runtime, *args, **kwargs)
+
+    return method
 
 
 class StoreMethods:
@@ -73,3 +91,11 @@ class StoreMethods:
     aacquire_lock = twin(acquire_lock)
     arelease_lock = twin(release_lock)
     alock = as_method(locks.alock)
+
+
+class CurrentInstance(StoreMethods):
+    """Stands for whichever instance is current at each call."""
+
+    @property
+    def runtime(self) -> Runtime:
+        return current_runtime()

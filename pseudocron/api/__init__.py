@@ -1,1 +1,1 @@
-"""What users call. Each function takes the site first; `binding` turns it into a public name."""
+"""What users call. Each function takes the site first; methods.py turns it into a public name."""

@@ -39,14 +39,16 @@ def check_installable(app: Any) -> None:
 def install(app: Any, runtime: Runtime, dashboard: Dashboard) -> None:
     """Serve a Quart, Starlette or FastAPI app in place."""
     if is_quart(app):
-        app.asgi_app = wrap(app.asgi_app, runtime, dashboard)
+        app.asgi_app = wsgi.in_place_of(app.asgi_app, wrap(app.asgi_app, runtime, dashboard))
         return
     from starlette.middleware import Middleware
 
     ours, build = Middleware(wrap, runtime=runtime, dashboard=dashboard), app.build_middleware_stack
 
+    # With add_middleware, one that the app adds later would come before ours, and a host check or a login
+    # there would refuse the request that starts jobs. Starlette has no other way to stay first, so we
+    # extend this public method, on this app alone.
     def build_with_ours() -> Any:
-        # Not add_middleware: one added later would come before ours, and might refuse the loopback.
         app.user_middleware.insert(0, ours)
         try:
             return build()

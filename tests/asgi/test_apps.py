@@ -293,3 +293,10 @@ def test_each_test_of_a_project_has_an_empty_store(project):
     run = project.start("python", "-m", "pytest")
     assert run.wait(60) == 0, run.output
     assert not list(project.folder.rglob("real.db"))
+
+
+def test_the_attributes_of_a_quart_apps_own_middleware_stay_within_reach():
+    app = quart.Quart(__name__)
+    app.asgi_app = TrustedHostMiddleware(app.asgi_app, ["example.com"])
+    PseudoCron(app)
+    assert app.asgi_app.allowed_hosts == ["example.com"]

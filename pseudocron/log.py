@@ -3,29 +3,19 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
-
-from flask import Flask
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pseudocron.context import running
 from pseudocron.model.errors import StoreError
 
+if TYPE_CHECKING:
+    from flask import Flask
+
 Result = TypeVar("Result")
 
-
-def _keep_enabled(name: str) -> logging.Logger:
-    """The logger of this name, which from now on ignores `disabled`. A level still silences it.
-
-    By default, `dictConfig` and `fileConfig` disable each logger that exists and that they do not name.
-    """
-    found = logging.getLogger(name)
-    never = property(lambda _: False, lambda _, value: None)
-    found.__class__ = type(type(found).__name__, (type(found),), {"disabled": never})
-    return found
-
-
-logger = _keep_enabled("pseudocron")
-job_logger = _keep_enabled("pseudocron.job")
+# Report a failure through `Log`. A direct call on these is silent once `dictConfig` has disabled them.
+logger = logging.getLogger("pseudocron")
+job_logger = logging.getLogger("pseudocron.job")
 
 
 class JobFields(logging.Filter):
@@ -45,8 +35,24 @@ def _lineage(first: logging.Logger) -> Iterator[logging.Logger]:
         yield from _lineage(first.parent)
 
 
+def _passes_level(source: logging.Logger, level: int) -> bool:
+    """`isEnabledFor`, without its look at `disabled`."""
+    return level >= source.getEffectiveLevel() and level > source.manager.disable
+
+
+def _handle(source: logging.Logger, record: logging.LogRecord) -> None:
+    """`handle`, without its look at `disabled`."""
+    if passed := source.filter(record):  # from Python 3.12, a filter may return a replacement
+        source.callHandlers(passed if isinstance(passed, logging.LogRecord) else record)
+
+
 class Log:
-    def __init__(self, app: Flask | None) -> None:
+    """Logs even if our loggers are `disabled`. A level, a filter or `logging.disable` still silences them.
+
+    By default, `dictConfig` and `fileConfig` disable each logger that exists and that they do not name.
+    """
+
+    def __init__(self, app: "Flask | None") -> None:
         self._app = app
         self._said: dict[str, float] = {}
 
@@ -59,7 +65,7 @@ class Log:
         job: dict[str, Any] | None = None,
     ) -> None:
         source = job_logger if job else logger
-        ours = source.isEnabledFor(level)
+        ours = _passes_level(source, level)
         theirs = self._app_handlers(source, level)
         if not ours and not theirs:
             return
@@ -67,7 +73,7 @@ class Log:
         record = source.makeRecord(source.name, level, __file__, 0, message, args, info, extra=job)
         # With no handler of its own, a logger prints to stderr, which would repeat Flask's handler.
         if ours and (source.hasHandlers() or not theirs):
-            source.handle(record)
+            _handle(source, record)
         served = {handler for one in _lineage(source) for handler in one.handlers} if ours else ()
         for handler in theirs:
             if level >= handler.level and handler not in served:
@@ -79,7 +85,8 @@ class Log:
         # The first use of `app.logger` fixes its level and handler, so it must not be a notice at start.
         serious = level >= (logging.WARNING if source is job_logger else logging.ERROR)
         theirs = app.logger if serious or app.debug else logging.getLogger(app.name)
-        if not (source if source.level or logger.level else theirs).isEnabledFor(level):
+        has_level = source.level or logger.level
+        if not (_passes_level(source, level) if has_level else theirs.isEnabledFor(level)):
             return []
         loggers = list(_lineage(theirs))
         if logging.root not in _lineage(source):  # the app has turned `propagate` off for our records

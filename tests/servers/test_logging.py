@@ -94,21 +94,42 @@ INI = """
 
 
 @pytest.mark.parametrize("config", CONFIGS)
-def test_configuring_logging_disables_none_of_our_loggers(queue, project, config):
+def test_configuring_logging_silences_no_failure(queue, project, config):
     project.write("alembic.ini", INI)
     output = project.python(f"""
-        import importlib, logging.config, pkgutil, pseudocron.stores, web
-        for module in pkgutil.walk_packages(pseudocron.stores.__path__, "pseudocron.stores."):
-            importlib.import_module(module.name)
+        import logging.config, web
         {CONFIGS[config]}
         web.on("my_execute_task_divide")(lambda args: 1 / 0)
         web.add_task_to_queue("divide")
         web.cron.run_due()
-        ours = [name for name in logging.root.manager.loggerDict if name.startswith("pseudocron")]
-        print("DISABLED", [name for name in ours if logging.getLogger(name).disabled])
+        ours = logging.getLogger("pseudocron.job")
+        print("LOGGER", type(ours) is logging.Logger, ours.disabled)
     """)
     assert output.count("Traceback") == 1
-    assert "DISABLED []" in output
+    assert "LOGGER True True" in output
+
+
+@pytest.mark.parametrize(
+    ("silencer", "heard"),
+    [
+        ("", 1),
+        ("ours.setLevel('CRITICAL')", 0),
+        ("ours.addFilter(lambda record: False)", 0),
+        ("logging.disable()", 0),
+    ],
+)
+def test_without_flask_too_but_a_level_or_filter_does(project, silencer, heard):
+    output = project.python(f"""
+        import logging.config
+        from pseudocron import PseudoCron, task
+
+        cron, ours = PseudoCron(store="sqlite:///jobs.db"), logging.getLogger("pseudocron.job")
+        {CONFIGS["dictConfig with a handler"]}
+        {silencer}
+        task(name="divide")(lambda: 1 / 0).enqueue()
+        assert cron.run_due() == 1
+    """)
+    assert output.count("Traceback") == heard
 
 
 @pytest.mark.parametrize(

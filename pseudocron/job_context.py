@@ -5,21 +5,14 @@ An error in the clean-up is logged and goes no further: the handler has run, and
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from functools import partial
-from typing import Any
-
-from blinker import NamedSignal
-from flask import Flask, appcontext_tearing_down, request, request_tearing_down
-from flask.ctx import AppContext, RequestContext
-from flask.globals import app_ctx
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 from pseudocron.log import Log
 
-Teardown = Callable[[], object]
-
-_ending: "ContextVar[FlaskContext | None]" = ContextVar("pseudocron.ending", default=None)
+if TYPE_CHECKING:
+    from flask import Flask
 
 
 def _report(log: Log, error: BaseException) -> None:
@@ -27,102 +20,75 @@ def _report(log: Log, error: BaseException) -> None:
     log.seldom(f"teardown {type(error).__name__}", logging.ERROR, message, error=error)
 
 
+@cache
+def _active_context_getter() -> Callable[[], Any]:
+    """Flask is imported only for a Flask app, and an import statement would slow each job."""
+    from flask.globals import app_ctx
+
+    # Despite the underscore, this is Flask's documented way to the object behind a proxy.
+    return app_ctx._get_current_object  # type: ignore[attr-defined,no-any-return]
+
+
 class FlaskContext:
-    """A fresh app context, and with `base_url` a request context too. Call `isolate_teardowns` first."""
+    """A fresh app context, and with `base_url` a request context too.
 
-    __slots__ = ("_app_context", "_request_context", "error", "log")
+    Flask calls the teardown hooks, as after a request. Before 3.2, it stops at the first that raises.
+    """
 
-    def __init__(self, app: Flask, base_url: str | None, log: Log) -> None:
-        self.log = log
-        self.error: BaseException | None = None  # the handler's, which teardown hooks are given
+    __slots__ = ("_app_context", "_log", "_request_context")
+
+    def __init__(self, app: "Flask", base_url: str | None, log: Log) -> None:
+        self._log = log
         self._app_context = app.app_context()
-        self._request_context = app.test_request_context(base_url=base_url) if base_url else None
+        self._request_context = None
+        if base_url:
+            from flask.ctx import AppContext
+
+            context = app.test_request_context(base_url=base_url)
+            if isinstance(context, AppContext):  # from Flask 3.2, one context is both
+                self._app_context = context
+            else:  # alone, it would share an app context that the caller has pushed
+                self._request_context = context
 
     def __enter__(self) -> None:
         # Flask runs the app's code once a context is in place, so a push that raises needs its pop too.
+        request_context, self._request_context = self._request_context, None
         try:
             self._app_context.push()
-            if self._request_context:
-                self._push_request(self._request_context)
+            if request_context:
+                self._request_context = request_context
+                request_context.push()
         except BaseException as error:
-            self.error = error
-            self._pop(self._app_context)
-            raise
-
-    def _push_request(self, context: RequestContext) -> None:
-        try:
-            context.push()
-        except BaseException as error:
-            self.error = error
-            self._pop(context)
+            self.__exit__(None, error, None)
             raise
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        self.error = error
         try:
+            try:
+                if self._request_context or _active_context_getter()() is not self._app_context:
+                    self._pop_inner(error)
+            finally:
+                self._app_context.pop(error)
+        except* (Exception, SystemExit) as group:  # Flask 3.2 raises the hooks' errors as a group
+            for failure in group.exceptions:
+                _report(self._log, failure)
+
+    def _pop_inner(self, error: BaseException | None) -> None:
+        try:
+            self._pop_leftovers(error)
+        finally:
             if self._request_context:
-                self._pop(self._request_context)
-        finally:
-            self._pop(self._app_context)
+                self._request_context.pop(error)
 
-    def _pop(self, context: AppContext | RequestContext) -> None:
-        token = _ending.set(self)
-        try:
-            # A handler may have pushed an app context of its own and left it there.
-            while (top := app_ctx._get_current_object()) is not self._app_context:  # type: ignore[attr-defined]
-                top.pop(self.error)
-            context.pop(self.error)
-        except (Exception, SystemExit) as error:
-            _report(self.log, error)
-        finally:
-            _ending.reset(token)
-
-
-def isolate_teardowns(app: Flask) -> None:
-    """Flask stops at the first teardown hook that raises. At the end of a job, let the others run too."""
-    for name, teardowns in (
-        ("do_teardown_request", _request_teardowns),
-        ("do_teardown_appcontext", _app_teardowns),
-    ):
-        if getattr(type(app), name) is getattr(Flask, name):  # a subclass's own way must not be skipped
-            setattr(app, name, partial(_tear_down, getattr(app, name), partial(teardowns, app)))
-
-
-def _tear_down(
-    usual: Callable[..., None],
-    teardowns: Callable[[BaseException | None], Iterator[Teardown]],
-    /,
-    *args: Any,
-    **keywords: Any,
-) -> None:
-    ending = _ending.get()
-    if ending is None:
-        usual(*args, **keywords)
-        return
-    for teardown in teardowns(ending.error):
-        try:
-            teardown()
-        except (Exception, SystemExit) as error:
-            _report(ending.log, error)
-
-
-def _request_teardowns(app: Flask, error: BaseException | None) -> Iterator[Teardown]:
-    for blueprint in *request.blueprints, None:
-        for hook in reversed(app.teardown_request_funcs.get(blueprint, ())):
-            yield partial(app.ensure_sync(hook), error)
-    yield from _receivers(app, request_tearing_down, error)
-
-
-def _app_teardowns(app: Flask, error: BaseException | None) -> Iterator[Teardown]:
-    for hook in reversed(app.teardown_appcontext_funcs):
-        yield partial(app.ensure_sync(hook), error)
-    if appcontext_tearing_down.receivers:
-        yield from _receivers(app, appcontext_tearing_down, error)
-
-
-def _receivers(app: Flask, signal: NamedSignal, error: BaseException | None) -> Iterator[Teardown]:
-    for receiver in signal.receivers_for(app):
-        yield partial(app.ensure_sync(receiver), app, exc=error)
+    def _pop_leftovers(self, error: BaseException | None) -> None:
+        """A handler may have pushed app contexts of its own and left them there."""
+        active = _active_context_getter()
+        if (leftover := active()) is not self._app_context:
+            try:
+                leftover.pop(error)
+            finally:
+                if active() is not leftover:
+                    self._pop_leftovers(error)
 
 
 class DjangoContext:

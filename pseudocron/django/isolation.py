@@ -1,4 +1,8 @@
-"""Keeping a project's tests away from its real store, and from each other's jobs."""
+"""Keeping a project's tests away from its real store, and from each other's jobs.
+
+Django has no public sign that tests are running, or that one starts. So this file reads one private name,
+and wraps one method, the latter only in a process that runs tests without pytest.
+"""
 
 import functools
 import sys
@@ -34,7 +38,7 @@ def _test_environment_is_set_up() -> bool:
 
 
 def _isolate_test_cases() -> None:
-    """Django has no signal for the start of a test."""
+    """Otherwise a test could pass on a job that an earlier one queued, or find the clock stopped."""
     from django.test import SimpleTestCase
 
     run = SimpleTestCase.run

@@ -2,6 +2,9 @@
 
 If the store is in the transaction's database, the job is one more row. Otherwise it is written at the commit.
 Either way `on_commit` does the bookkeeping, since Django discards its callbacks with their savepoints.
+
+Django has no public view of a connection's blocks and callbacks. The functions at the end of this file are
+the only ones that use its attributes for them, and only `_put_first` changes one.
 """
 
 import logging
@@ -10,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
+from django.conf import settings
 from django.db import connections
 
 from pseudocron.api import sessions
@@ -25,11 +29,16 @@ from pseudocron.stores.sql.joined import DriverConnection
 _in_test_case: "list[_Callback]" = []
 
 
+def in_transaction() -> bool:
+    """Whether this thread has an `atomic()` block open on any database. A TestCase's blocks do not count."""
+    return bool(settings.configured and _opened())
+
+
 def insert(
     runtime: Runtime, in_database: bool, data: JobData, drafts: list[Record], parents: list[str]
 ) -> list[Job] | None:
     """None outside a transaction. `in_database`: outside tests, the store is one of `DATABASES`."""
-    opened = [one for one in connections.all(initialized_only=True) if _own_blocks(one)]
+    opened = _opened()
     if not opened or not drafts:
         return None
     for connection in opened:
@@ -40,9 +49,10 @@ def insert(
     with ExitStack() as stack:
         # With two databases, a job that committed with one could run before the other has.
         if len(opened) == 1 and not runtime.testing and (store := _join(stack, runtime, opened[0])):
+            pending.joined = True
             return pending.note(sessions.insert_joined(runtime, store, pending, data, drafts, parents))
-    if not all(one.commit_on_exit for one in opened):
-        return None  # autocommit is off, so Django may never call back
+    if not all(map(_will_commit, opened)):
+        return None
     return pending.note(sessions.insert_at_commit(runtime, pending, data, drafts, parents))
 
 
@@ -64,7 +74,7 @@ def commit_for_test_case() -> None:
     ended = [one for one in _in_test_case if one.block_has_ended()]
     _in_test_case[:] = [one for one in _in_test_case if one not in ended]
     for callback in ended:
-        if callback in _callbacks(callback.connection) and not callback.connection.needs_rollback:
+        if callback in _callbacks(callback.connection) and not callback.connection.get_rollback():
             callback()
 
 
@@ -74,9 +84,8 @@ def forget_test_case() -> None:
     _in_test_case.clear()
 
 
-def _own_blocks(connection: Any) -> list[Any]:
-    """The open `atomic` blocks, less a TestCase's. Only a private flag tells those apart."""
-    return [block for block in connection.atomic_blocks if not block._from_testcase]
+def _opened() -> list[Any]:
+    return [one for one in connections.all(initialized_only=True) if _own_blocks(one)]
 
 
 def _join(stack: ExitStack, runtime: Runtime, connection: Any) -> Store | None:
@@ -85,24 +94,6 @@ def _join(stack: ExitStack, runtime: Runtime, connection: Any) -> Store | None:
         return stack.enter_context(runtime.store.join(lent))
     except InvalidInput:  # the store is elsewhere
         return None
-
-
-def _callbacks(connection: Any) -> "Iterator[_Callback]":
-    """Ours that are still to be called, newest first."""
-    for _, callback, _ in reversed(connection.run_on_commit):
-        if isinstance(callback, _Callback) and not callback.called:
-            yield callback
-
-
-def _put_first(connection: Any, callback: "_Callback") -> None:
-    """Write ahead of the app's own callbacks, since Django drops those that follow one that raises."""
-
-    def is_later(entry: tuple[set[str], Any, bool]) -> bool:
-        return getattr(entry[1], "__func__", None) is not _Callback.write
-
-    entries = connection.run_on_commit
-    savepoints, _, robust = entries[-1]
-    entries.insert(bisect_left(entries, True, key=is_later), (savepoints, callback.write, robust))
 
 
 class _Transaction:
@@ -124,6 +115,7 @@ class _Pending:
         self._transaction = earlier.action.transaction if earlier else _Transaction()
         self._action: _Action | None = None
         self.promised = self._transaction.promised
+        self.joined = False  # the job commits with the transaction, and its callback only announces it
 
     def add(self, call: Callable[[], None], previewed: dict[str, Record]) -> None:
         action = _Action(self._runtime, self._transaction, call, previewed, len(self._opened))
@@ -131,10 +123,10 @@ class _Pending:
         for connection in self._opened:
             callback = _Callback(action, connection)
             connection.on_commit(callback)
-            if callback.block is connection.atomic_blocks[0]:
-                _put_first(connection, callback)
-            else:
+            if _is_in_test_case(connection):
                 _in_test_case.append(callback)
+            elif not self.joined:
+                _put_first(connection, callback)
 
     def previews(self) -> list[dict[str, Record]]:
         return [one.action.previewed for one in _callbacks(self._opened[0])][::-1]
@@ -195,4 +187,40 @@ class _Callback:
             self.action.one_committed()
 
     def block_has_ended(self) -> bool:
-        return self.block not in self.connection.atomic_blocks
+        return self.block not in _own_blocks(self.connection)
+
+
+def _own_blocks(connection: Any) -> list[Any]:
+    """The open `atomic` blocks, less a TestCase's."""
+    return [block for block in connection.atomic_blocks if not block._from_testcase]
+
+
+def _is_in_test_case(connection: Any) -> bool:
+    return bool(connection.atomic_blocks[0]._from_testcase)
+
+
+def _will_commit(connection: Any) -> bool:
+    """With autocommit off, the outermost block does not commit, and Django may never call back."""
+    return bool(connection.commit_on_exit)
+
+
+def _callbacks(connection: Any) -> Iterator[_Callback]:
+    """Ours that are still to be called, newest first."""
+    for _, callback, _ in reversed(connection.run_on_commit):
+        if isinstance(callback, _Callback) and not callback.called:
+            yield callback
+
+
+def _put_first(connection: Any, callback: _Callback) -> None:
+    """Have a job for a store elsewhere written ahead of the app's callbacks, which keep their order.
+
+    Django drops the callbacks that follow one that raises. It gives no other sign of a commit, so the job
+    would be lost, and we could not tell that from a rollback.
+    """
+
+    def is_later(entry: tuple[set[str], Any, bool]) -> bool:
+        return getattr(entry[1], "__func__", None) is not _Callback.write
+
+    entries = connection.run_on_commit
+    savepoints, _, robust = entries[-1]
+    entries.insert(bisect_left(entries, True, key=is_later), (savepoints, callback.write, robust))

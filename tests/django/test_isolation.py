@@ -73,6 +73,49 @@ def test_each_test_has_a_store_of_its_own(site, runner):
     assert not (site.folder / "instance").exists() and not list(site.folder.glob("pseudocron-*"))
 
 
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_tests_neither_read_nor_write_the_real_store(site, runner):
+    site.configure(f"PSEUDOCRON = {{'store': 'sqlite:///{site.folder}/real.db'}}")
+    site.script("from shop.tasks import ship; ship.enqueue(7)")
+    site.write(
+        "shop/tests.py",
+        """
+        from django.test import SimpleTestCase
+        from pseudocron import find_jobs
+        from shop.tasks import ship
+
+        class One(SimpleTestCase):
+            def test_starts_empty(self):
+                assert not find_jobs()
+                ship.enqueue(8)
+
+            test_so_does_the_next = test_starts_empty
+
+        class Two(One): ...
+        """,
+    )
+    output = site.run(*RUNNERS[runner])
+    assert "Ran 4 tests" in output or "4 passed" in output
+    site.script("""
+        from pseudocron import find_jobs
+        assert [job.args for job in find_jobs()] == [{"order_id": 7}]
+    """)
+
+
+def test_outside_tests_djangos_test_case_is_untouched(site):
+    site.configure("EMAIL_BACKEND = 'django.core.mail.backends.locmem.EmailBackend'")
+    site.script("""
+        from django.core.mail import send_mail
+        from django.test import SimpleTestCase
+        from shop.tasks import ship
+
+        send_mail("Hello", "", "a@shop.test", ["b@shop.test"])
+        ship.enqueue(1)
+        assert "run" not in vars(SimpleTestCase)
+    """)
+    assert (site.folder / "instance").exists()
+
+
 @pytest.mark.parametrize("keywords", ["", ", store='sqlite:///real.db'"])
 def test_so_it_is_with_only_the_line_in_wsgi_py(site, keywords):
     site.configure("INSTALLED_APPS.remove('pseudocron.django')")

@@ -45,7 +45,7 @@ def test_a_job_follows_the_transaction_and_its_savepoints(site, database):
     """)
 
 
-def test_a_callback_of_the_app_that_raises_costs_no_job(site):
+def test_a_callback_of_the_app_that_raises_costs_no_job(site, database):
     site.script(f"""{PREPARE}
         with pytest.raises(ZeroDivisionError), transaction.atomic():
             transaction.on_commit(lambda: 1 / 0)
@@ -56,6 +56,60 @@ def test_a_callback_of_the_app_that_raises_costs_no_job(site):
             ship.using(after=first).enqueue(3)
         assert waiting() == [1, 3]
     """)
+
+
+def test_the_apps_callbacks_keep_their_order_and_a_joined_job_only_adds_one(site, database):
+    site.script(f"""{PREPARE}
+        called = []
+        with transaction.atomic():
+            for number in range(3):
+                transaction.on_commit(lambda number=number: called.append(number))
+                before = list(connection.run_on_commit)
+                ship.enqueue(number)
+                assert "{database}" == "sqlite" or connection.run_on_commit[:-1] == before
+        assert called == waiting() == [0, 1, 2]
+    """)
+
+
+def test_with_autocommit_off_a_job_for_a_store_elsewhere_is_queued_at_once(site):
+    site.script(f"""{PREPARE}
+        transaction.set_autocommit(False)
+        with transaction.atomic():
+            ship.enqueue(1)
+            assert waiting() == [1]
+    """)
+
+
+def test_in_transaction_counts_only_this_threads_own_blocks(site):
+    site.configure("DATABASES['other'] = {**DATABASES['default'], 'NAME': BASE_DIR / 'other.sqlite3'}")
+    site.write(
+        "shop/tests.py",
+        """
+        from concurrent.futures import ThreadPoolExecutor
+        from django.db import transaction
+        from django.test import TestCase, TransactionTestCase
+        from pseudocron.django.transactions import in_transaction
+
+        class Blocks:
+            databases = "__all__"
+
+            def test_blocks(self):
+                for alias in "default", "other":
+                    assert not in_transaction()
+                    with transaction.atomic(alias), ThreadPoolExecutor() as pool:
+                        assert in_transaction() and not pool.submit(in_transaction).result()
+                assert not in_transaction()
+
+        class InTestCase(Blocks, TestCase): ...
+        class InTransactionTestCase(Blocks, TransactionTestCase): ...
+        """,
+    )
+    assert "Ran 2 tests" in site.manage("test")
+
+
+def test_in_transaction_is_false_where_django_is_only_imported(project):
+    code = "from pseudocron.django.transactions import in_transaction; print(in_transaction())"
+    assert project.python(code) == "False\n"
 
 
 def test_with_two_databases_a_job_waits_for_both(site):

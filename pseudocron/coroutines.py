@@ -11,7 +11,7 @@ from typing import Any
 
 def run_to_end(coroutine: Coroutine[Any, Any, Any]) -> Any:
     """`asyncio.run`, also for a caller that is itself async: a thread can run only one loop."""
-    if _under_gevent() or not in_loop():
+    if under_gevent() or not in_loop():
         with new_runner() as runner:
             return runner.run(coroutine)
     with ThreadPoolExecutor(1) as pool:
@@ -19,14 +19,14 @@ def run_to_end(coroutine: Coroutine[Any, Any, Any]) -> Any:
 
 
 def new_runner() -> AbstractContextManager[asyncio.Runner]:
-    if _under_gevent():
+    if under_gevent():
         from pseudocron import greenlets  # needs gevent
 
         return greenlets.new_runner()
     return asyncio.Runner()
 
 
-def _under_gevent() -> bool:
+def under_gevent() -> bool:
     monkey = sys.modules.get("gevent.monkey")
     return bool(monkey and monkey.is_module_patched("threading"))
 

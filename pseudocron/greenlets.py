@@ -3,6 +3,10 @@
 asyncio keeps the running loop for each OS thread, and gevent runs every request and job in one. So a job's
 loop is taken off the thread whenever gevent switches away from the job, and put back when it returns.
 A real thread for each loop would not do: the sockets in the app's connection pools work in one thread only.
+
+Left on the thread, the loop would break pages: Django's ORM and Flask's async views refuse to run beside one.
+asyncio has no public way to take it off, so `_exchange` uses the underscore functions that it exports for
+other implementations of loops and tasks. Nothing else here does.
 """
 
 import asyncio
@@ -24,8 +28,11 @@ class _LoopState(NamedTuple):
 
 
 def _exchange(new: _LoopState) -> _LoopState:
-    """Give the thread a new state, and return its old one. asyncio exports these calls for other loops."""
-    loop = asyncio._get_running_loop()
+    """Give the thread a new state, and return its old one."""
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        loop = None
     task = asyncio.current_task(loop) if loop else None
     old = _LoopState(loop, task, sys.get_asyncgen_hooks())
     if loop and task:

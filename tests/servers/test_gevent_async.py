@@ -102,3 +102,30 @@ def test_a_loop_that_the_site_keeps_running_is_left_alone(project, call):
         print("RESULT", job.refresh().result, asyncio.get_running_loop() is loop, greenlet.gettrace())
     """)
     assert "RESULT [True, False] True None" in output
+
+
+def test_a_page_may_use_djangos_orm_while_a_job_waits_in_the_middle_of_a_task(project):
+    output = project.python("""
+        from gevent import monkey; monkey.patch_all()
+        import asyncio, gevent, gevent.event
+        from django.utils.asyncio import async_unsafe
+        from pseudocron import PseudoCron, task
+
+        cron = PseudoCron(store="sqlite:///jobs.db")
+        waiting, served = gevent.event.Event(), gevent.event.Event()
+
+        @task
+        async def wait():
+            me = asyncio.current_task()
+            waiting.set()
+            served.wait(30)
+            return asyncio.current_task() is me
+
+        job, run = wait.enqueue(), gevent.spawn(cron.run_due)
+        assert waiting.wait(30)
+        page = async_unsafe(lambda: "queried")(), asyncio.run(asyncio.sleep(0, "awaited"))
+        served.set()
+        run.join()
+        print("RESULT", *page, job.refresh().result)
+    """)
+    assert "RESULT queried awaited True" in output

@@ -15,7 +15,7 @@ from flask import Flask
 
 from pseudocron import store_choice
 from pseudocron.context import live_runtimes
-from pseudocron.job_context import DjangoContext, FlaskContext, isolate_teardowns
+from pseudocron.job_context import DjangoContext, FlaskContext
 from pseudocron.log import Log
 from pseudocron.model.per_process import PerProcess
 from pseudocron.model.record import SECOND
@@ -78,8 +78,6 @@ class Runtime:
         self.remove_scratch: Callable[[], object] = lambda: None  # a temporary store's folder
         self._barred_to_tests = False  # `_store` is a lasting one that tests may not use
         self._parts = PerProcess[dict[object, Any]](dict)
-        if app:
-            isolate_teardowns(app)
 
     def check(self) -> None:
         """Raise now, at start, if the store's address cannot work."""

@@ -11,6 +11,7 @@ from typing import Any
 
 from pseudocron.cli.loading import load_runtime
 from pseudocron.cli.logs import logs_on_stderr
+from pseudocron.coroutines import under_gevent
 from pseudocron.engine import isolation
 from pseudocron.model.errors import StoreMissing
 from pseudocron.model.job import TASK_PREFIX, storable
@@ -39,6 +40,8 @@ def main(orders: dict[str, Any], parent: socket.socket, deadlines: Any) -> None:
         _prepare(orders)
         runtime = _load(spec, orders["app"]["file"])
         _import_handlers(runtime, orders["modules"])
+        if under_gevent():  # as by `patch_thread()`, which gevent lets nobody decline as a whole
+            raise _WrongApp(f"loaded {spec!r}, which patches threads. Call gevent's patch_all() instead")
         lease = _take_lease(runtime, spec, orders)
         if not _has_handlers(runtime, spec, orders):
             # The web workers will try processes for those tasks again, and must not wait for this one.
@@ -56,14 +59,20 @@ def _prepare(orders: dict[str, Any]) -> None:
     Trigger.disabled = True  # an app may call `cron.start()` as it loads
     Runtime.quiet = True
     if orders["gevent"]:
-        # Patched, the threads that renew the lease would stand still while a job computes.
-        setattr(import_module("gevent.monkey"), "patch_all", lambda *_, **__: None)  # noqa: B010
+        import_module("gevent.events").subscribers.append(_decline_patches)
     if log := orders["server_log"]:
         handler = logging.FileHandler(log["file"]) if log["file"] else logging.StreamHandler()
         handler.setFormatter(logging.Formatter(_SERVER_FORMAT))
         logger = logging.getLogger("gunicorn.error")
         logger.addHandler(handler)
         logger.setLevel(log["level"])
+
+
+def _decline_patches(event: object) -> None:
+    """Patched, the threads that renew the lease and watch the time would stand still while a job computes."""
+    events = import_module("gevent.events")
+    if isinstance(event, events.GeventWillPatchAllEvent):
+        raise events.DoNotPatch
 
 
 def _load(spec: str, file: str) -> Runtime:

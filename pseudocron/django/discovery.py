@@ -11,7 +11,7 @@ from django.conf import settings
 from django.utils.module_loading import import_string
 
 from pseudocron import context
-from pseudocron.log import logger
+from pseudocron.log import Log
 from pseudocron.model.job import TASK_PREFIX
 from pseudocron.registry import Handler, registry
 
@@ -47,7 +47,7 @@ def _import_for(name: str) -> None:
         if module and is_ours and django.VERSION >= (6, 0) and _exists(module):
             import_module("pseudocron.django.handlers").register_path(name)
     except (Exception, SystemExit) as error:
-        logger.log(logging.ERROR, "Cannot import the task %r", name, exc_info=error)
+        Log(None)(logging.ERROR, "Cannot import the task %r", name, error=error)
 
 
 def _exists(module: str) -> bool:

@@ -49,7 +49,11 @@ def _register() -> None:
 
 def _before_pools_close() -> None:
     """Only the main thread has ended, and a program may go on in another, as a server in a thread does."""
-    pool_threads = import_module("concurrent.futures.thread")._threads_queues
+    # An idle pool's thread is no daemon, but is about to end. Nothing public tells it from the program's own.
+    pool_threads = {
+        *import_module("concurrent.futures.thread")._threads_queues,
+        *import_module("concurrent.futures.process")._threads_wakeups,
+    }
     others = (thread for thread in threading.enumerate() if thread is not threading.main_thread())
     if all(thread.daemon or thread in pool_threads for thread in others):
         _stop_all()

@@ -1,10 +1,11 @@
 """The thread behind `Store.listen`, for every store that can push."""
 
+import logging
 import threading
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 
-from pseudocron.log import logger
+from pseudocron.log import Log, logger
 
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.05, 5.0  # seconds between tries to connect
 
@@ -57,5 +58,5 @@ def start_listener(
 def _call(callback: Callable[[], None]) -> None:
     try:
         callback()
-    except Exception:
-        logger.exception("A listener's callback failed")
+    except Exception as error:
+        Log(None)(logging.ERROR, "A listener's callback failed", error=error)

@@ -3,24 +3,19 @@
 tests/data/format1/write.py says what each label stands for.
 """
 
-import json
-import sys
 import threading
 import time
 from collections import Counter
 from datetime import UTC, date, datetime
 from decimal import Decimal
-from importlib.util import module_from_spec, spec_from_file_location
-from pathlib import Path
 from uuid import UUID
 
 import pytest
 
 from pseudocron.testing import Harness
-from tests.data.format1 import reading
-from tests.formats.restore import restore
+from tests.data import reading
+from tests.formats.site import FORMAT_1
 
-DATA = Path(reading.__file__).parent
 TYPED = [
     datetime(2026, 1, 2, 3, 4, tzinfo=UTC),
     date(2026, 1, 2),
@@ -41,49 +36,20 @@ DUE = [
 ]
 
 
-class Site:
-    """The shop, on a restored store."""
-
-    def __init__(self, shop, address):
-        self.shop = shop
-        self.cron = shop.connect(address.url, address.namespace)
-        self.saved = json.loads((DATA / "readings" / f"{address.kind}.json").read_text())
-
-    def __getitem__(self, label):
-        return self.cron.get_job(self.saved["ids"][label])
-
-    def states(self, *labels):
-        return [self[label].state for label in labels]
-
-    def run_at(self, seconds):
-        """Run what is due this long after the last write, and return the work that was done, sorted."""
-        self.shop.clock.set(self.shop.FROZEN_AT + seconds)
-        self.shop.calls.clear()
-        self.cron.run_due()
-        return sorted(self.shop.calls)
-
-
 @pytest.fixture
-def site(address, tmp_path, monkeypatch):
-    spec = spec_from_file_location("shop", DATA / "shop.py")
-    shop = module_from_spec(spec)
-    monkeypatch.setitem(sys.modules, "shop", shop)
-    monkeypatch.setattr(sys, "path", list(sys.path))  # the command line adds to it
-    spec.loader.exec_module(shop)
-    found = Site(shop, restore(DATA / "stores", "format1", address, tmp_path))
-    yield found
-    found.cron.close()
+def folder():
+    return FORMAT_1
 
 
 def test_everything_reads_back_whole(site):
     cron, saved = site.cron, site.saved
     jobs = reading.jobs(cron)
     assert jobs.keys() == saved["jobs"].keys()
-    del jobs[site["third link"].id]  # it can never run, so it may have been ended already
-    for job_id, job in jobs.items():
-        if cron.get_job(job_id).data.blockers:
+    del jobs["third link"]  # it can never run, so it may have been ended already
+    for label, job in jobs.items():
+        if site[label].data.blockers:
             job["progress"] = None  # it now counts its parents
-        assert job == saved["jobs"][job_id]
+        assert job == saved["jobs"][label]
     states = {job.state for job in cron.find_jobs(limit=1000)}
     assert states == {"waiting", "running", "done", "failed", "review", "cancelled"}
     assert site["done large"].result == site["due large"].args["value"] == site.shop.LARGE
@@ -91,7 +57,7 @@ def test_everything_reads_back_whole(site):
     assert [job.id for job in cron.find_jobs(name="plain", unique="delayed")] == [site["delayed"].id]
     assert len(cron.find_jobs(queue="ranked")) == 3
 
-    assert reading.events() == saved["events"]
+    assert reading.events(cron) == saved["events"]
     hourly = cron.get_scheduled_event("remind", ["hourly event"])
     assert (hourly.timestamp, hourly.schedule) == (site.shop.FROZEN_AT + 3600, "hourly")
     assert cron.get_job(hourly.last_job_id).state == "done"
@@ -106,7 +72,7 @@ def test_everything_reads_back_whole(site):
     ]
     assert not cron.acquire_lock("import")
     # The old token opens the metrics, so the secret is the same.
-    assert reading.totals(site.shop.app, saved["token"]).items() >= saved["totals"].items()
+    assert reading.totals(site.shop.app, site.token).items() >= site.totals.items()
 
     site.shop.clock.advance(600)
     assert [cron.get_transient(name) for name in ("rates", "lasting")] == [None, "kept"]
@@ -151,7 +117,7 @@ def test_each_piece_of_work_is_done_once_and_on_time(site):
         *("review/pay", "suspect", "unhandled"),
     ]
 
-    ended = {label: site[label].state for label in site.saved["ids"] if label != "third link"}
+    ended = {label: site[label].state for label in site.saved["jobs"] if label != "third link"}
     assert {label: state for label, state in ended.items() if state != "done"} == {
         **dict.fromkeys(["expired", "expires paused", "expires blocked"], "failed"),
         **dict.fromkeys(["rejected", "second link", "deletion pending", "held once"], "cancelled"),

@@ -3,8 +3,6 @@
 import json
 import os
 import signal
-import sys
-from importlib.util import module_from_spec, spec_from_file_location
 from itertools import count
 from pathlib import Path
 
@@ -13,9 +11,9 @@ import pytest
 from pseudocron import current_job, migration, task
 from pseudocron.model import lanes
 from pseudocron.model.ids import new_rev
-from tests.data.format1 import reading
-from tests.formats.restore import restore
-from tests.formats.test_format_1 import DATA, DUE, Site
+from tests.data import reading
+from tests.formats.site import FORMAT_1, load_shop
+from tests.formats.test_format_1 import DUE
 from tests.jobs.spying import all_records
 from tests.support.crew import Crew, note
 from tests.support.waiting import wait_for
@@ -28,32 +26,16 @@ class Killed(BaseException):
     pass
 
 
-def load_shop():
-    spec = spec_from_file_location("shop", DATA / "shop.py")
-    shop = sys.modules["shop"] = module_from_spec(spec)
-    spec.loader.exec_module(shop)
-    return shop
-
-
 @pytest.fixture
-def restored(address, tmp_path):
-    return restore(DATA / "stores", "format1", address, tmp_path)
-
-
-@pytest.fixture
-def site(restored, monkeypatch):
-    monkeypatch.setitem(sys.modules, "shop", None)
-    monkeypatch.setattr(sys, "path", list(sys.path))  # the command line adds to it
+def folder(monkeypatch):
     monkeypatch.setattr(migration, "_CHUNK", CHUNK)
     monkeypatch.setattr(migration, "_CHUNK_OF_ENDED", CHUNK)
-    found = Site(load_shop(), restored)
-    yield found
-    found.cron.close()
+    return FORMAT_1
 
 
 def assert_whole(site):
     """Everything is there, and each piece of work is done once and on time."""
-    assert reading.events() == site.saved["events"]
+    assert reading.events(site.cron) == site.saved["events"]
     assert site.run_at(60) == sorted(DUE)
     assert site["done large"].result == site.shop.LARGE
     assert site.run_at(300) == ["fetch/parse", "order/cy", "retrying", "signup/profile"]
@@ -87,7 +69,7 @@ def test_a_kill_before_and_after_each_write(site):
 
 def migrate(_cron, address, fatal_write=None):
     migration._CHUNK = migration._CHUNK_OF_ENDED = CHUNK
-    runtime, writes = load_shop().connect(address.url, address.namespace).runtime, count(1)
+    runtime, writes = load_shop(FORMAT_1).connect(address.url, address.namespace).runtime, count(1)
     write = runtime.store.write
 
     def writing(*args):

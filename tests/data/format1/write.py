@@ -1,32 +1,19 @@
-"""Writes the stores. It runs only against commit 1117eaf: see README.md."""
+"""Writes the stores. It runs only against commit 1117eaf: see ../README.md."""
 
-import json
-import logging
-import multiprocessing
 import os
-import re
 import signal
-import socket
-import subprocess
-import sys
-import tempfile
 import time
-import traceback
 from datetime import UTC, date, datetime
 from decimal import Decimal
-from pathlib import Path
 from unittest.mock import patch
 from uuid import UUID
 
-import dump
-import reading
 import shop
 from shop import FROZEN_AT, LARGE
 
 from pseudocron import recurring
-from tests.support.stores import KINDS, throwaway
+from tests.data import reading, writing
 
-HERE = Path(__file__).parent
 TYPED = [
     datetime(2026, 1, 2, 3, 4, tzinfo=UTC),
     date(2026, 1, 2),
@@ -78,10 +65,7 @@ def run_and_die(cron, hanging):
 
     parent = add(shop.plain, "last parent", priority=100)
     add(shop.plain, "release pending", after=parent)
-    process = multiprocessing.get_context("fork").Process(target=runner)
-    process.start()
-    process.join()
-    assert process.exitcode == -signal.SIGKILL
+    assert writing.in_another_process(runner) == -signal.SIGKILL
 
 
 def an_earlier_crash(cron):
@@ -188,36 +172,13 @@ def write(address):
 
     shop.clock.set(shop.OPENED_AT)
     found = {
-        "ids": {label: job.id for label, job in jobs.items()},
-        "token": token,
         "jobs": reading.jobs(cron),
-        "events": reading.events(),
+        "events": reading.events(cron),
         "totals": reading.totals(shop.app, token),
     }
     cron.close()
-    (HERE / "readings" / f"{address.kind}.json").write_text(json.dumps(found, indent=1) + "\n")
-    dump.SAVE[address.kind](address, HERE / "stores")
-
-
-def hide_this_machine():
-    format_exception = traceback.format_exception
-    socket.gethostname = lambda: "web1"
-    traceback.format_exception = lambda *args, **kwargs: [
-        re.sub(r'File "[^"]*/', 'File "', part) for part in format_exception(*args, **kwargs)
-    ]
-
-
-def main(kind):
-    hide_this_machine()
-    logging.disable()
-    with tempfile.TemporaryDirectory() as folder, throwaway(kind, folder) as address:
-        local = kind in ("sqlite", "files")
-        write(address._replace(namespace=dump.NAMESPACE) if local else address)
+    return token, found
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        main(sys.argv[1])
-    else:
-        for kind in KINDS:
-            subprocess.run([sys.executable, __file__, kind], check=True)
+    writing.main(__file__, write)

@@ -1,18 +1,20 @@
 """What processes on one host can tell each other through a folder: notifications, and who is alive."""
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 
-from filelock import FileLock
-
 from pseudocron.log import logger
-from pseudocron.model.per_process import PerProcess
 from pseudocron.stores.file_watch import watch
 from pseudocron.stores.listener import Notifications, start_listener
+
+if sys.platform != "win32":
+    import fcntl
 
 RECHECK_SECONDS = 10  # how soon a listener notices that its folder was moved
 SWEEP_SECONDS = 60
@@ -60,8 +62,10 @@ class FileNotifications:
 class Presence:
     """`Store.hold` and `Store.is_gone`, with one locked file for each token.
 
-    The system drops a dead process's lock, and filelock closes a forked child's copy. A missing file
-    proves nothing, as someone may have deleted it under its holder, so an ended hold leaves a marker.
+    The system drops a dead process's lock. A missing file proves nothing, as someone may have deleted it
+    under its holder, so an ended hold leaves a marker. Windows has no flock, and relies on leases alone.
+
+    This does not use filelock: from Python 3.12, importing that makes simultaneous forks raise.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -69,41 +73,43 @@ class Presence:
         self._sweep_at = 0.0
 
     def hold(self, token: str) -> Callable[[], None]:
+        if sys.platform == "win32":
+            return lambda: None
         path = self._folder / f"{token}.held"
         try:
             make_private_folder(self._folder)
             self._sweep()
             path.with_suffix(".gone").unlink(missing_ok=True)
-            lock = FileLock(path, thread_local=False)
-            lock.acquire(timeout=1)
+            file = _locks.take(path)
         except OSError:
             logger.debug("Cannot show presence in %s", self._folder, exc_info=True)
-            with suppress(OSError):
-                path.unlink()  # unlocked, it would read as a death
             return lambda: None
-        _held.get().add(lock)
 
         def release() -> None:
-            if lock in _held.get():
-                _held.get().discard(lock)
-                lock.release()
+            if _locks.drop(file):
                 _mark_gone(path)
 
         return release
 
     def is_gone(self, token: str) -> bool:
+        if sys.platform == "win32":
+            return False
         path = self._folder / f"{token}.held"
         try:
             if not path.exists():
                 return path.with_suffix(".gone").exists()
-            FileLock(path).acquire(blocking=False).lock.release()
-        except OSError:  # filelock's Timeout is one
+            with FileIO(path) as file:
+                # A shared lock, so that two processes that ask at once do not take each other for the holder.
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                fcntl.flock(file, fcntl.LOCK_UN)
+        except OSError:
             return False
         _mark_gone(path)
         return True
 
     def is_held(self, token: str) -> bool:
-        return not self.is_gone(token) and (self._folder / f"{token}.held").exists()
+        path = self._folder / f"{token}.held"
+        return sys.platform != "win32" and not self.is_gone(token) and path.exists()
 
     def _sweep(self) -> None:
         if time.monotonic() < self._sweep_at:
@@ -113,13 +119,58 @@ class Presence:
             with suppress(OSError):
                 if time.time() - path.stat().st_mtime < KEEP_GONE_SECONDS:
                     continue
-                if path.suffix == ".gone":
+                if path.suffix in (".gone", ".new"):
                     path.unlink()
                 elif path.suffix == ".held":
                     self.is_gone(path.stem)
 
 
-_held: PerProcess[set[FileLock]] = PerProcess(set)  # a lock that is garbage-collected lets go
+class _Locks:
+    """The files that this process has locked.
+
+    A lock lasts while any process has its file open, so a forked child closes its copies.
+    """
+
+    def __init__(self) -> None:
+        self._owners: dict[FileIO, int] = {}  # process ids, since uWSGI forks without running these hooks
+        self._guard = threading.RLock()  # keeps a fork from copying a file that is not listed yet
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(
+                before=lambda: self._guard.acquire(),
+                after_in_parent=lambda: self._guard.release(),
+                after_in_child=self._close_copies,
+            )
+
+    def take(self, path: Path) -> FileIO:
+        """The file gets its name once it is locked. Unlocked, it would read as a death."""
+        with self._guard:
+            file = FileIO(draft := path.with_suffix(".new"), "w")
+            self._owners[file] = os.getpid()
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            draft.replace(path)
+        except OSError:
+            self.drop(file)
+            raise
+        return file
+
+    def drop(self, file: FileIO) -> bool:
+        """False if this process does not hold it."""
+        with self._guard:
+            if self._owners.pop(file, None) != os.getpid():
+                return False
+            with suppress(OSError), file:
+                fcntl.flock(file, fcntl.LOCK_UN)  # a child that has just been forked may still have it open
+            return True
+
+    def _close_copies(self) -> None:
+        self._guard = threading.RLock()
+        while self._owners:
+            with suppress(OSError):
+                self._owners.popitem()[0].close()
+
+
+_locks = _Locks()
 
 
 def _mark_gone(path: Path) -> None:

@@ -27,8 +27,7 @@ def fork(how):
 
 
 def prepare():
-    # One at a time: from Python 3.12, filelock refuses a fork while another thread is in one.
-    add_action("my_execute_task_fork", fork, concurrency=1)
+    add_action("my_execute_task_fork", fork)
 
 
 def in_the_caller(cron):

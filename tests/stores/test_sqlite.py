@@ -11,8 +11,10 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
+from filelock import FileLock, Timeout
 
 from pseudocron.model.errors import SettingsError, StoreError
 from pseudocron.model.record import Record
@@ -239,6 +241,65 @@ def test_only_an_ended_hold_is_gone(store, path):
     release()
 
 
+def test_a_child_that_releases_a_hold_leaves_it_to_its_parent(store, start):
+    parent = start("""
+        release = store.hold("runner1")
+        if not (child := os.fork()):
+            release()
+            os._exit(0)
+        print(os.waitpid(child, 0)[1])
+        sys.stdin.read()
+    """)
+    assert parent.stdout.readline() == "0\n"
+    assert store.is_held("runner1")
+
+
+def test_holds_agree_with_those_of_0_2_which_used_filelock(tmp_path):
+    presence = local.Presence(tmp_path)
+    with FileLock(tmp_path / "old.held"):
+        assert presence.is_held("old")
+    assert presence.is_gone("old")
+    release = presence.hold("new")
+    with pytest.raises(Timeout):
+        FileLock(tmp_path / "new.held").acquire(blocking=False)
+    release()
+    assert sorted(os.listdir(tmp_path)) == ["new.gone", "old.gone"]
+
+
+def test_on_windows_nobody_is_known_to_be_alive_or_dead(tmp_path, monkeypatch):
+    (tmp_path / "other.held").touch()
+    monkeypatch.setattr(local, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.delattr(local, "fcntl")
+    presence = local.Presence(tmp_path)
+    presence.hold("own")()
+    for token in ("own", "other"):
+        assert not presence.is_gone(token) and not presence.is_held(token)
+
+
+def test_the_default_store_leaves_the_sites_own_forks_alone(project):
+    """From Python 3.12, importing filelock makes one of two simultaneous forks raise."""
+    project.python("""
+        import os, sys
+        from concurrent.futures import ThreadPoolExecutor
+        from flask import Flask
+        from pseudocron import PseudoCron, task
+
+        def fork(_):
+            return os.waitpid(os.fork() or os._exit(0), 0)[1]
+
+        @task
+        def forks():
+            with ThreadPoolExecutor(4) as pool:
+                return list(pool.map(fork, range(20)))
+
+        cron = PseudoCron(Flask("shop", instance_path=os.path.abspath("instance")))
+        job = forks.enqueue()
+        cron.run_due()
+        assert job.refresh().result == [0] * 20
+        assert "filelock" not in sys.modules
+    """)
+
+
 def test_old_presence_files_are_swept_but_not_held_ones(tmp_path):
     release = local.Presence(tmp_path).hold("alive")
     local.Presence(tmp_path).hold("ended")()
@@ -252,15 +313,14 @@ def test_old_presence_files_are_swept_but_not_held_ones(tmp_path):
 
 def test_a_listener_mends_its_deleted_file_and_clears_away_old_fifos(tmp_path):
     os.mkfifo(tmp_path / "old.bell")
-    heard = threading.Semaphore(0)
-    stop = local.FileNotifications(tmp_path).listen(heard.release)
-    assert heard.acquire(timeout=30)
+    heard, notifications = [], local.FileNotifications(tmp_path)
+    stop = notifications.listen(lambda: heard.append(1))
+    wait_for(lambda: heard)
     [file] = tmp_path.iterdir()
     file.unlink()
     wait_for(file.exists)
-    assert heard.acquire(timeout=30) and heard.acquire(timeout=30)  # for the deletion, and the new start
-    local.FileNotifications(tmp_path).notify()
-    assert heard.acquire(timeout=30)
+    # The two starts and the deletion account for three calls at most.
+    wait_for(lambda: notifications.notify() or len(heard) > 3)
     stop()
 
 

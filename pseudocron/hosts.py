@@ -1,6 +1,5 @@
 """What the host allows, as far as environment variables and local files tell."""
 
-import importlib
 import os
 import re
 import sys
@@ -71,16 +70,6 @@ def freezes_after_response() -> bool:
 def starts_on_demand() -> bool:
     """Whether a request may revive a server that was meant to stop: systemd's sockets, uWSGI's idle modes."""
     return "uwsgi" in sys.modules or "LISTEN_FDNAMES" in os.environ  # gunicorn removes LISTEN_FDS
-
-
-def mend_late_patching() -> None:
-    """Under `gunicorn -k gevent --preload`, psycopg is imported before gevent patches anything.
-
-    It then picks a wait that stops every greenlet, so a silent database would hold up pages.
-    """
-    monkey, waiting = sys.modules.get("gevent.monkey"), sys.modules.get("psycopg.waiting")
-    if monkey and waiting and monkey.is_module_patched("select") and waiting.wait.__name__ == "wait_c":
-        importlib.reload(waiting)
 
 
 def request_limit() -> float | None:

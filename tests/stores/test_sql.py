@@ -324,3 +324,23 @@ def test_a_missing_driver_names_the_extra(scheme, driver, monkeypatch):
     monkeypatch.setitem(sys.modules, driver, None)
     with pytest.raises(SettingsError, match=rf"pseudocron\[{scheme}\]"):
         open_store(f"{scheme}://me@db/name")
+
+
+def test_connecting_holds_up_no_greenlet_if_gevent_patched_after_psycopg_was_imported(project):
+    """Another greenlet of the same process plays a server that takes the connection and then hangs up."""
+    output = project.python("""
+        import psycopg.waiting
+        from gevent import monkey, spawn
+
+        monkey.patch_all()
+        import socket, pytest
+        from pseudocron import PseudoCron, StoreError
+
+        wait, server = psycopg.waiting.wait, socket.create_server(("127.0.0.1", 0))
+        spawn(lambda: server.accept()[0].close())
+        url = f"postgresql://ada:secret@127.0.0.1:{server.getsockname()[1]}/shop"
+        with pytest.raises(StoreError, match="closed the connection|reset by peer"):
+            PseudoCron(store=url).get_option("name")
+        assert psycopg.waiting.wait is wait
+    """)
+    assert "Traceback" not in output

@@ -7,11 +7,31 @@ import sqlalchemy as sa
 
 from pseudocron.model.errors import ConnectionLost, StoreError
 from pseudocron.stores.sql.dialect import Cursor
-from pseudocron.stores.sql.server import ServerDialect
+from pseudocron.stores.sql.server import ServerDialect, psycopg_blocks_greenlets
 
 
 class CannotConnect(StoreError):
     """The server gave us no new connection."""
+
+
+def _in_real_thread(call: Callable[[], Any]) -> Any:
+    """In a pool of its own: gevent's shared one also looks up host names for the app."""
+    from gevent.threadpool import ThreadPool
+
+    def outcome() -> Any:
+        try:
+            return call()
+        except Exception as error:  # gevent would print it, and it may quote a password
+            return error
+
+    pool = ThreadPool(1)
+    try:
+        result = pool.apply(outcome)
+    finally:
+        pool.kill()
+    if isinstance(result, Exception):
+        raise result
+    return result
 
 
 class Connector:
@@ -26,6 +46,8 @@ class Connector:
 
     def connect(self) -> Any:
         """A new connection of the driver, which the caller must `set_up` and close."""
+        if self._engine.driver == "psycopg" and psycopg_blocks_greenlets():
+            return self._attempt(_in_real_thread, self._detached)
         return self._attempt(self._detached)
 
     def set_up(self, connection: Any) -> Cursor:

@@ -4,6 +4,7 @@ Batches travel as one JSON value and are never joined to the table. A queue's st
 out of date, and these statements leave the planner no bad plan to choose.
 """
 
+import selectors
 import time
 import zlib
 from collections.abc import Generator, Iterator, Sequence
@@ -18,7 +19,13 @@ from pseudocron.stores.sql import postgres_access
 from pseudocron.stores.sql.dialect import Cursor, Page, fits_one_statement, one_row, to_json
 from pseudocron.stores.sql.postgres_pooled import PooledCursor
 from pseudocron.stores.sql.postgres_write import MOST_RECORDS, SmallWrite
-from pseudocron.stores.sql.server import CONNECT_SECONDS, LOCK_SECONDS, REPLY_SECONDS, ServerDialect
+from pseudocron.stores.sql.server import (
+    CONNECT_SECONDS,
+    LOCK_SECONDS,
+    REPLY_SECONDS,
+    ServerDialect,
+    psycopg_blocks_greenlets,
+)
 
 SETTINGS = {
     "statement_timeout": f"{LOCK_SECONDS}s",
@@ -275,6 +282,8 @@ def _limit_waits(connection: Any) -> None:
         try:
             wanted = next(steps)
             while True:
+                if psycopg_blocks_greenlets():
+                    _wait_for_socket(connection, wanted)
                 ready = yield wanted  # nothing is ready after each tenth of a second of silence
                 if ready:
                     deadline = time.monotonic() + REPLY_SECONDS
@@ -285,6 +294,14 @@ def _limit_waits(connection: Any) -> None:
             return done.value
 
     connection.wait = lambda steps, *args, **options: wait(limited(steps), *args, **options)
+
+
+def _wait_for_socket(connection: Any, events: int) -> None:
+    """gevent has patched `selectors`, so other greenlets run meanwhile. psycopg then has no need to wait."""
+    with selectors.DefaultSelector() as selector:
+        selector.register(connection.fileno(), int(events))  # psycopg numbers them as `selectors` does
+        if not selector.select(REPLY_SECONDS):
+            raise TimeoutError(f"no answer for {REPLY_SECONDS} s")
 
 
 def _without_detail(error: Exception) -> str:

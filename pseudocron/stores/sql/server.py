@@ -15,6 +15,17 @@ LOCK_SECONDS = 10  # how long the server lets a statement wait
 REPLY_SECONDS = 15  # how long we wait for a server that says nothing
 
 
+def psycopg_blocks_greenlets() -> bool:
+    """Under `gunicorn -k gevent --preload`, psycopg is imported before gevent patches anything.
+
+    It then waits for the server in C, which stops every greenlet, so a silent database would hold up pages.
+    """
+    monkey, waiting = sys.modules.get("gevent.monkey"), sys.modules.get("psycopg.waiting")
+    return bool(
+        monkey and waiting and monkey.is_module_patched("select") and waiting.wait.__name__ == "wait_c"
+    )
+
+
 class ServerDialect(Dialect):
     driver: str  # the default one, as SQLAlchemy names it
     extra: str  # of this package, which installs that driver

@@ -6,6 +6,7 @@ import shutil
 import sys
 import tempfile
 import weakref
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,9 @@ from pseudocron.stores.protocol import Store
 if TYPE_CHECKING:
     from pseudocron.runtime import Runtime
 
+# False in most commands, from before they load the app, since an app may use its store as it loads.
+may_upgrade = ContextVar("pseudocron.may_upgrade", default=True)
+
 
 def build_store(runtime: "Runtime", *, probe: bool) -> Store:
     """A `probe` is only for its location, and leaves nothing on disk."""
@@ -25,7 +29,10 @@ def build_store(runtime: "Runtime", *, probe: bool) -> Store:
         target = f"sqlite:///{tempfile.gettempdir() if probe else _scratch(runtime)}/store.db"
     installed = bool(runtime.app) and instance.resolve().is_relative_to(Path(sys.prefix).resolve() / "var")
     target = target or hosts.default_store(instance, installed)
-    return open_store(target, runtime.settings.namespace, instance)
+    store = open_store(target, runtime.settings.namespace, instance)
+    if not may_upgrade.get():
+        store.if_older = "refuse"
+    return store
 
 
 def is_ephemeral(runtime: "Runtime") -> bool:

@@ -4,9 +4,11 @@ Each chunk is written together with a receipt for its keys. A later run skips th
 repeats a job nor brings back one that has since run or been deleted. What the target already has wins.
 """
 
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -25,7 +27,7 @@ from pseudocron.migration import Migration
 from pseudocron.model import lanes
 from pseudocron.model.body import to_body
 from pseudocron.model.errors import InvalidInput, StoreError, WrongState
-from pseudocron.model.ids import digest, new_id
+from pseudocron.model.ids import digest, new_id, new_rev
 from pseudocron.model.job import KEY
 from pseudocron.model.record import SECOND, Record
 from pseudocron.runtime import Runtime
@@ -33,6 +35,13 @@ from pseudocron.scheduler import schedule
 from pseudocron.signing import SECRET_KEY
 
 RECEIPTS = "copied"
+UNFINISHED = (
+    *lanes.STATES["waiting"],
+    *lanes.STATES["running"],
+    *lanes.STATES["review"],
+    *lanes.SCHEDULED,
+    lanes.OLD_EVENTS,
+)
 _CHUNK = 200
 _CHUNK_BYTES = 4_000_000
 
@@ -62,6 +71,10 @@ def receipt_mark(key: str) -> str:
     return digest(key)[:20]
 
 
+def _write_receipt(marks: list[str], change: Change) -> None:
+    change.put(f"{RECEIPTS}:{new_id()}", RECEIPTS, change.now, to_body(marks))
+
+
 def _noun(record: Record) -> str:
     """Empty for records that a person would not count, such as remembered message ids."""
     if record.lane.startswith(lanes.PAUSED):
@@ -84,7 +97,11 @@ def _by_size(records: list[Record]) -> Iterator[list[Record]]:
 
 class Copy:
     def __init__(self, source: Runtime, target: Runtime) -> None:
-        self._source, self._target = source, target
+        source.store.read_older_format()
+        self._original, self._target = source, target
+        self._source = source  # for a store of an older format, an upgraded copy takes its place
+        self._old_keys: list[str] = []  # of the unfinished work in such a store
+        self._scratch = ExitStack()
         self._marks: set[str] = set()
         self._lanes: list[list[str]] = []
         self._last_runner: status.Report | None = None
@@ -106,10 +123,33 @@ class Copy:
             raise InvalidInput(f"Both addresses lead to the same store, {source.location}")
         for receipt in each_record(self._target.store, [RECEIPTS]):
             self._marks.update(msgspec.json.decode(receipt.body, type=list[str]))
+        if source.is_older:
+            self._source = self._scratch_copy()
+            source = self._source.store
         self._source.per_process(Migration).finish()
         settle_dependencies(self._source)
         self._lanes = [list(source.lanes(prefix)) for prefix in _ORDER]
         return source.count([name for names in self._lanes for name in names], 2**31)
+
+    def close(self) -> None:
+        self._scratch.close()
+
+    def _scratch_copy(self) -> Runtime:
+        """The source's records in a temporary store, to be upgraded in place of the source."""
+        original, folder = self._original, self._scratch.enter_context(tempfile.TemporaryDirectory())
+        settings = replace(original.settings, store=f"sqlite:///{folder}/store.db")
+        copy = Runtime(original.owner, settings, None)
+        copy.quiet, copy.clock = True, lambda: original.now() / SECOND
+        self._scratch.callback(copy.close)
+        # The leases stay behind: their runners are dead, and the copy could not tell that.
+        names = iter(original.store.lanes("").keys() - {lanes.RUNNERS})
+        while some := list(islice(names, _CHUNK)):
+            records = each_record(original.store, some, page=_CHUNK)
+            while chunk := list(islice(records, _CHUNK)):
+                if not copy.store.write(chunk, [], [], new_rev()):
+                    raise WrongState(f"{original.store.location} changed during the copy. Stop what uses it")
+                self._old_keys += [one.key for one in chunk if one.lane.startswith(UNFINISHED)]
+        return copy
 
     def _same_store(self) -> bool:
         """One store has many addresses, so leave a mark in one and look for it in the other."""
@@ -132,11 +172,14 @@ class Copy:
                 self._copy(chunk)
                 yield len(chunk)
         self._check_still()
+        # The upgrade gives events new keys and ends jobs that can never run. None of those was left behind.
+        if marks := [receipt_mark(key) for key in self._old_keys if not self._was_copied(key)]:
+            change_jobs(self._target, partial(_write_receipt, marks))
 
     def _check_still(self) -> None:
-        if status.latest(self._source.store, "runner") != self._last_runner:
+        if status.latest(self._original.store, "runner") != self._last_runner:
             raise WrongState(
-                f"A runner started on {self._source.store.location} during the copy, and may have run jobs "
+                f"A runner started on {self._original.store.location} during the copy, and may have run jobs "
                 "that were copied. Stop it, and copy again to an empty store"
             )
 
@@ -175,5 +218,5 @@ class Copy:
             elif absent:
                 change.put(one.key, one.lane, one.at, one.body, one.payload)
             results.append((_noun(one), absent))
-        change.put(f"{RECEIPTS}:{new_id()}", RECEIPTS, change.now, to_body(marks))
+        _write_receipt(marks, change)
         return results

@@ -19,6 +19,7 @@ def backup(runtime: Runtime, target: Path) -> None:
     """Copy a SQLite or file store to a new PATH while the site runs."""
     if os.path.lexists(target):
         raise click.UsageError(f"{target} exists already. Name a new file or folder.")
+    runtime.store.read_older_format()
     try:
         # The copy gets its name last, so that one which was interrupted cannot pass for a backup.
         with tempfile.TemporaryDirectory(prefix=".pseudocron-", dir=target.parent) as folder:

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import click
@@ -12,7 +12,7 @@ from flask import current_app
 from flask.cli import ScriptInfo, load_dotenv
 from flask.helpers import get_load_dotenv
 
-from pseudocron import context
+from pseudocron import context, store_choice
 from pseudocron.model.errors import StoreMissing
 from pseudocron.runtime import Runtime
 
@@ -52,9 +52,17 @@ def store_runtime(url: str, namespace: str | None) -> Runtime:
     return cron.runtime
 
 
-def find_runtime() -> Runtime | None:
+def forbid_upgrades() -> None:
+    """Until this command ends, refuse a store of an older format, which the running site may still use."""
+    token = store_choice.may_upgrade.set(False)
+    click.get_current_context().call_on_close(partial(store_choice.may_upgrade.reset, token))
+
+
+def find_runtime(*, upgrades: bool = False) -> Runtime | None:
     from pseudocron.cli.loading import load_runtime
 
+    if not upgrades:
+        forbid_upgrades()
     ctx = click.get_current_context()
     app, store, namespace = (ctx.meta.get(_META + name) for name in ("app", "store", "namespace"))
     if app is not None and store is not None:
@@ -118,12 +126,12 @@ def _make_writable(runtime: Runtime) -> None:
 def with_runtime(
     *, creates: bool = False, code: bool = False
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Pass the runtime first. Only a command that `creates` makes a missing store; `code` needs the app."""
+    """Pass the runtime first. Only `creates` lets it make or upgrade a store; `code` needs the app."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
         def command(**options: Any) -> Any:
-            if (runtime := find_runtime()) is None:
+            if (runtime := find_runtime(upgrades=creates)) is None:
                 raise click.UsageError(
                     "There is no wsgi.py or app.py here. Give --app module:name, set PSEUDOCRON_APP, "
                     "or give --store URL."

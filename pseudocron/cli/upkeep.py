@@ -1,6 +1,7 @@
 """pause, resume, prune and copy-store."""
 
 import sys
+from contextlib import closing
 
 import click
 
@@ -8,7 +9,7 @@ from pseudocron.admin import jobs, operations, pauses, schedules, tasks
 from pseudocron.admin.copying import Copy
 from pseudocron.admin.display import plural
 from pseudocron.cli.output import note, progress, say
-from pseudocron.cli.target import given_namespace, has_code, store_runtime, with_runtime
+from pseudocron.cli.target import forbid_upgrades, given_namespace, has_code, store_runtime, with_runtime
 from pseudocron.cli.values import span
 from pseudocron.model.checks import nearest
 from pseudocron.model.job import TASK_PREFIX
@@ -103,11 +104,11 @@ def copy_store(source: str, target: str, from_namespace: str | None, to_namespac
 
     Stop everything that uses FROM first. FROM is not changed. After an interruption, run it again.
     """
+    forbid_upgrades()  # of TO as well, which may be FROM under another address
     old = store_runtime(source, from_namespace or given_namespace())
     old.create = False
     new = store_runtime(target, to_namespace or old.settings.namespace)
-    copy = Copy(old, new)
-    with progress("Copying", copy.prepare()) as advance:
+    with closing(Copy(old, new)) as copy, progress("Copying", copy.prepare()) as advance:
         for count in copy.run():
             advance(count)
     parts = ", ".join(plural(count, noun) for noun, count in copy.copied.items() if count)

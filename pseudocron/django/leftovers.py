@@ -10,21 +10,12 @@ from typing import Any
 import msgspec
 
 from pseudocron import hosts
-from pseudocron.admin.copying import RECEIPTS, receipt_mark
+from pseudocron.admin.copying import RECEIPTS, UNFINISHED, receipt_mark
 from pseudocron.engine.transaction import each_record
-from pseudocron.model import lanes
 from pseudocron.model.errors import SettingsError, StoreError, StoreMissing
 from pseudocron.runtime import Runtime, instance_folder
 from pseudocron.stores import open_store
 from pseudocron.stores.protocol import Store
-
-_UNFINISHED = (
-    *lanes.STATES["waiting"],
-    *lanes.STATES["running"],
-    *lanes.STATES["review"],
-    *lanes.SCHEDULED,
-    lanes.OLD_EVENTS,
-)
 
 
 def refuse(runtime: Runtime, named: Any) -> None:
@@ -71,12 +62,13 @@ def _default_in(folder: Path) -> str | None:
 def _for_reading(runtime: Runtime, target: Any, folder: Path) -> Store:
     store = open_store(target, runtime.settings.namespace, folder)
     store.create = False
+    store.read_older_format()
     return store
 
 
 def _unfinished(store: Store) -> Iterator[str]:
     try:
-        names = [name for prefix in _UNFINISHED for name in store.lanes(prefix)]
+        names = [name for prefix in UNFINISHED for name in store.lanes(prefix)]
     except StoreMissing:
         return
     for record in each_record(store, names, payloads=False):

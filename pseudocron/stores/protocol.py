@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from threading import Event
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from pseudocron.model.errors import InvalidInput
+from pseudocron.model.errors import InvalidInput, StoreError
 from pseudocron.model.record import Record
 
 if TYPE_CHECKING:
@@ -26,19 +26,50 @@ class Risk(NamedTuple):
     advice: str
 
 
+def refuse_newer(version: int, location: object) -> None:
+    if version > FORMAT_VERSION:
+        raise StoreError(
+            f"The store at {location} has format version {version}, and this pseudocron reads up to "
+            f"version {FORMAT_VERSION}. Upgrade pseudocron."
+        )
+
+
+class OlderFormat(StoreError):
+    """The store would have to be upgraded, and the caller may not do that."""
+
+
 class Store(ABC):
     """Records by key, with one index on `(lane, at, key)`.
 
     A store is safe to share between threads and to use on both sides of a fork. Building one does no
     I/O and starts no thread: the first call connects, creates the store if `create` allows it (else
-    `StoreMissing`), and checks its format version. It refuses a newer one, and raises an older one so
-    that older code stays out. Every failure is a `StoreError`, raised within seconds, and the next call
-    tries afresh. Argument lists may be of any length, empty too. Keys and lanes that start with "!" are
-    the store's own.
+    `StoreMissing`), and checks its format version with `must_upgrade`. Every failure is a `StoreError`,
+    raised within seconds, and the next call tries afresh. Argument lists may be of any length, empty too.
+    Keys and lanes that start with "!" are the store's own.
     """
 
     location: str  # where the data lives, without credentials, for logs and health
     create: bool = True
+    if_older: Literal["upgrade", "refuse", "read"] = "upgrade"  # without `create`, it never upgrades
+    is_older = False  # it has an older format, and is being read as it is
+
+    def read_older_format(self) -> None:
+        """Open a store of an older format as it is. For a caller that knows that format, and only reads."""
+        self.if_older = "read"
+
+    def must_upgrade(self, version: int) -> bool:
+        """Whether to raise the stored version, which locks older code out. Raises if we cannot go on."""
+        refuse_newer(version, self.location)
+        self.is_older = version < FORMAT_VERSION and self.if_older == "read"
+        if version == FORMAT_VERSION or self.is_older:
+            return False
+        if self.if_older == "refuse" or not self.create:
+            raise OlderFormat(
+                f"The store at {self.location} has format version {version}. This command does not upgrade "
+                "it, since that would lock out a site on the older release. Use that release's command, or "
+                "first start the site or a worker on this one."
+            )
+        return True
 
     @abstractmethod
     def now(self) -> int:

@@ -8,6 +8,7 @@ import pytest
 import redis
 from sqlalchemy.orm import Session
 
+from pseudocron import StoreError
 from pseudocron.stores import open_store
 from tests.support.sql import add, engine_for, keys
 
@@ -43,9 +44,16 @@ def old_store(address, store):
     return store
 
 
-@pytest.mark.parametrize("create", [True, False])
-def test_the_first_read_raises_the_version(address, old_store, create):
-    old_store.create = create
+def test_a_reader_is_refused_unless_it_knows_the_format(address, old_store):
+    old_store.create = False
+    with pytest.raises(StoreError, match="format version 1"):
+        keys(old_store)
+    old_store.read_older_format()
+    assert keys(old_store) == {"a", "b"}
+    assert marker(address) == 1
+
+
+def test_the_first_read_raises_the_version(address, old_store):
     assert keys(old_store) == {"a", "b"}
     assert marker(address) == 2
     assert old_store.lanes("") == {"lane": 1}

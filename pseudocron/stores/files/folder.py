@@ -12,6 +12,7 @@ from pseudocron.stores.files.journal import Journal
 from pseudocron.stores.files.pages import Pages
 from pseudocron.stores.files.salvage import salvage
 from pseudocron.stores.files.tasks import Tasks, has_file
+from pseudocron.stores.protocol import Store
 
 # Together these bound a process's memory, and what a new process has to read.
 JOURNAL_BYTES = 1024 * 1024
@@ -35,18 +36,18 @@ class Folder:
         self._unfiled: set[str] = set()  # keys whose task files may not agree with the journal
         self.trouble: OSError | None = None  # what last went wrong after a write was safe
 
-    def catch_up(self, create: bool) -> None:
+    def catch_up(self, store: Store) -> None:
         """Open the journal, and take in what other processes wrote."""
         try:
-            tables, lines = self.journal.open()
+            tables, lines = self.journal.open(store)
         except FileNotFoundError:
             if disk.names_in(self._pages.folder) or disk.names_in(self._tasks.folder):
                 raise disk.Damaged from None
-            if not create:
+            if not store.create:
                 raise missing(self.path) from None
             self.index = Index(self._pages, {})
             self._checkpoint()
-            tables, lines = self.journal.open()
+            tables, lines = self.journal.open(store)
         if tables is not None:
             self.index = Index(self._pages, tables)
             self._unfiled.clear()

@@ -10,10 +10,9 @@ from pathlib import Path
 
 import msgspec
 
-from pseudocron.model.errors import StoreError
 from pseudocron.stores.files import disk
 from pseudocron.stores.files.pages import Contents
-from pseudocron.stores.protocol import FORMAT_VERSION
+from pseudocron.stores.protocol import FORMAT_VERSION, Store, refuse_newer
 
 
 class _Heading(msgspec.Struct):
@@ -30,11 +29,7 @@ def check_heading(line: bytes, path: Path) -> int:
         version = msgspec.json.decode(line, type=_Heading).format
     except ValueError:
         raise disk.Damaged from None
-    if version > FORMAT_VERSION:
-        raise StoreError(
-            f"The store at {path.parent} has format version {version}, and this pseudocron "
-            f"reads up to version {FORMAT_VERSION}. Upgrade pseudocron."
-        )
+    refuse_newer(version, path.parent)
     return version
 
 
@@ -57,7 +52,7 @@ class Journal:
         """The bytes that writes take up."""
         return self._end - self._start
 
-    def open(self) -> tuple[dict[str, Contents] | None, list[bytes]]:
+    def open(self, store: Store) -> tuple[dict[str, Contents] | None, list[bytes]]:
         """The tables, if the journal is not the one that was read last, and the lines not yet seen."""
         self.close()
         self._descriptor = descriptor = os.open(self.path, os.O_RDWR)
@@ -69,7 +64,7 @@ class Journal:
             tables = None
             if not known:
                 self._heading = file.readline()
-                if (version := check_heading(self._heading, self.path)) < FORMAT_VERSION:
+                if store.must_upgrade(version := check_heading(self._heading, self.path)):
                     self._upgrade(version)
                 line = file.readline()
                 if not line.endswith(b"\n"):

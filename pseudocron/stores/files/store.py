@@ -142,6 +142,9 @@ class FileStore(Store):
                 try:
                     return self._attempt(process, work)
                 except disk.Damaged:
+                    if self.is_older:  # a repair writes the current format
+                        message = "is damaged. Any command of the release that wrote it will repair it"
+                        raise StoreError(f"The store at {self._path} {message}") from None
                     Folder(self._path).repair()
                     return self._attempt(process, work)
         except OSError as error:
@@ -152,7 +155,7 @@ class FileStore(Store):
     def _attempt(self, process: _Process, work: Callable[[Folder], Result]) -> Result:
         folder, process.folder = process.folder or Folder(self._path), None
         try:
-            folder.catch_up(self.create)
+            folder.catch_up(self)
             result = work(folder)
         finally:
             folder.journal.close()

@@ -6,7 +6,7 @@ from typing import Any
 from redis.exceptions import ResponseError
 
 from pseudocron.model.errors import StoreError, StoreMissing
-from pseudocron.stores.protocol import FORMAT_VERSION, Risk
+from pseudocron.stores.protocol import FORMAT_VERSION, Risk, Store, refuse_newer
 from pseudocron.stores.redis.pool import Command, Refused
 from pseudocron.stores.redis.scripts import UPGRADE
 
@@ -22,7 +22,7 @@ class Inspector:
         self._marker = f"{prefix}format"
         self._existed = self._vanished = False
 
-    def admit(self, call: Call, create: bool) -> None:
+    def admit(self, call: Call, store: Store) -> None:
         """Run on each new connection, since it may reach a restarted or different server."""
         memory = _info(call, "memory")
         if _evicts(memory) and memory.get("maxmemory") != "0":
@@ -32,17 +32,15 @@ class Inspector:
             )
         version = self._version(call)
         if version is None:
-            if not create:
+            if not store.create:
                 raise StoreMissing(f"there is no store at {self._location}")
             call(("SET", self._marker, FORMAT_VERSION, "NX"))
             version = str(call(("GET", self._marker)))
-        if version.isdecimal() and int(version) < FORMAT_VERSION:
-            version = call(("EVAL", UPGRADE.source, 1, self._marker, FORMAT_VERSION))
-        if version != str(FORMAT_VERSION):
-            raise StoreError(
-                f"{self._location} has format version {version}, and this pseudocron reads up to "
-                f"version {FORMAT_VERSION}. Upgrade pseudocron."
-            )
+        if not version.isdecimal():
+            raise StoreError(f"{self._location} has no format version in its key {self._marker}")
+        if store.must_upgrade(int(version)):
+            stored = call(("EVAL", UPGRADE.source, 1, self._marker, FORMAT_VERSION))
+            refuse_newer(int(stored), self._location)
         self._existed = True
 
     def risks(self, call: Call) -> list[Risk]:

@@ -118,7 +118,7 @@ class RedisStore(Store):
             self._pool.call(("PUBLISH", self._channel, ""))
 
     def _admit(self, connection: Connection) -> None:
-        self._inspector.admit(partial(ask, connection), self.create)
+        self._inspector.admit(partial(ask, connection), self)
 
     def _read_time(self) -> int:
         seconds, microseconds = self._pool.call(("TIME",))

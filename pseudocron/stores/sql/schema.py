@@ -3,44 +3,39 @@
 import sqlalchemy as sa
 from sqlalchemy.schema import CreateIndex, CreateTable
 
-from pseudocron.model.errors import StoreError, StoreMissing
+from pseudocron.model.errors import StoreMissing
 from pseudocron.model.record import MAX_KEY_BYTES, MAX_LANE_BYTES, Record
-from pseudocron.stores.protocol import FORMAT_VERSION
+from pseudocron.stores.protocol import FORMAT_VERSION, Store
 from pseudocron.stores.sql.dialect import Cursor, Dialect, one_row
 
 FORMAT = "!format"  # the key and lane of the record whose `at` is the version
 
 
-def read_marker(dialect: Dialect, cursor: Cursor, location: str, may_create: bool) -> Record | None:
-    """The format marker, if the store exists. Raises if it is newer, or is missing and has to stay so."""
+def read_marker(dialect: Dialect, cursor: Cursor, store: Store) -> Record | None:
+    """The format marker, if the store exists. Raises if it is missing and has to stay so."""
     has_table = one_row(cursor, dialect.find_table)
     found = dialect.get(cursor, [FORMAT], False) if has_table else []
     if has_table and not found:
         dialect.check_access(cursor)
-    if found and found[0].at > FORMAT_VERSION:
-        raise StoreError(
-            f"The store at {location} has format version {found[0].at}, and this pseudocron reads up to "
-            f"version {FORMAT_VERSION}. Upgrade pseudocron."
-        )
-    if not found and not may_create:
-        raise StoreMissing(f"There is no store with the namespace {dialect.namespace!r} at {location}")
+    if not found and not store.create:
+        raise StoreMissing(f"There is no store with the namespace {dialect.namespace!r} at {store.location}")
     return found[0] if found else None
 
 
-def ensure(dialect: Dialect, cursor: Cursor, location: str, may_create: bool) -> None:
+def ensure(dialect: Dialect, cursor: Cursor, store: Store) -> None:
     """Leave the store existing and at this format version. Only reads if it is so already."""
-    marker = read_marker(dialect, cursor, location, may_create)
-    if not marker or marker.at < FORMAT_VERSION:
+    marker = read_marker(dialect, cursor, store)
+    if not marker or store.must_upgrade(marker.at):
         with dialect.schema_lock(cursor):
-            create_or_upgrade(dialect, cursor, location, may_create)
+            create_or_upgrade(dialect, cursor, store)
 
 
-def create_or_upgrade(dialect: Dialect, cursor: Cursor, location: str, may_create: bool) -> None:
+def create_or_upgrade(dialect: Dialect, cursor: Cursor, store: Store) -> None:
     """As `ensure`, for a caller that keeps other processes out."""
-    marker = read_marker(dialect, cursor, location, may_create)
+    marker = read_marker(dialect, cursor, store)
     if not marker:
         _create(dialect, cursor)
-    elif marker.at < FORMAT_VERSION:
+    elif store.must_upgrade(marker.at):
         dialect.upgrade_table(cursor)
         marker.at = FORMAT_VERSION
         dialect.update(cursor, [marker], marker.rev)

@@ -127,4 +127,4 @@ class ServerStore(SqlStore):
         return self._identity
 
     def _prepare(self, cursor: Cursor) -> None:
-        schema.ensure(self.dialect, cursor, self.location, self.create)
+        schema.ensure(self.dialect, cursor, self)

@@ -150,7 +150,7 @@ class SqliteStore(SqlStore):
             return False
         if not cursor.connection.in_transaction:
             cursor.execute(self.dialect.begin)
-        schema.create_or_upgrade(self.dialect, cursor, self.location, self.create)
+        schema.create_or_upgrade(self.dialect, cursor, self)
         return True
 
     def _connect(self, writes: bool) -> sqlite3.Connection:
@@ -162,13 +162,14 @@ class SqliteStore(SqlStore):
         try:
             cursor = connection.cursor()
             cursor.execute("PRAGMA fullfsync = ON")  # on macOS, fsync alone stops at the drive's cache
-            exists = schema.read_marker(self.dialect, cursor, self.location, self.create)
-            needs_lock = writes or not exists
+            if marker := schema.read_marker(self.dialect, cursor, self):
+                self.must_upgrade(marker.at)  # may refuse, which must come before a pragma changes the file
+            needs_lock = writes or not marker
             if needs_lock:  # so does the switch to WAL, which a reader should not wait for
                 for pragma in PRAGMAS:
                     one_row(cursor, f"PRAGMA {pragma}")
             try:
-                schema.ensure(self.dialect, cursor, self.location, self.create)
+                schema.ensure(self.dialect, cursor, self)
             except sqlite3.OperationalError as error:
                 if needs_lock or not is_busy(error):  # a reader leaves the upgrade to the first write
                     raise

@@ -102,6 +102,20 @@ def default_store(instance: Path, installed: bool) -> str:
     return URL.create("sqlite", database=str(database)).render_as_string()
 
 
+def release_folder(folder: Path) -> Path | None:
+    """The `releases/N` folder that `folder` really lies in, if a deploy switches a link between such folders.
+
+    The link, usually `current`, lies beside `releases` or on the way to `folder`.
+    """
+    for release in folder.resolve().parents:
+        releases = release.parent
+        if releases.name == "releases":
+            links = filter(os.path.islink, [*releases.parent.glob("*"), *folder.absolute().parents])
+            if any(Path(os.path.realpath(link)).parent == releases for link in links):
+                return release
+    return None
+
+
 def container_without_volume(folder: Path) -> bool:
     """Whether this is a container, and `folder` goes when the container does."""
     marked = os.environ.get("KUBERNETES_SERVICE_HOST") or any(map(os.path.exists, _CONTAINER_MARKS))

@@ -46,11 +46,20 @@ def refuse_if_ephemeral(runtime: "Runtime", *, at_start: bool) -> None:
 
     At start only a server is refused, since builds and migrations load the app without its volume.
     """
-    if not is_ephemeral(runtime):
+    if runtime.settings.store or runtime.testing:
+        return
+    release = hosts.release_folder(runtime.instance / "pseudocron")
+    if not (release or is_ephemeral(runtime)):
         return
     platform, serves = hosts.platform_name(), main_process.may_serve(has_app=at_start)
     if at_start and not serves:
         return
+    if release:
+        raise SettingsError(
+            f"The setting 'store' is required in the release folder {release}: the next deploy would leave "
+            f"queued jobs behind there. Make {runtime.instance} a link to a folder that all releases share, "
+            "or set PSEUDOCRON_STORE to a lasting place, such as sqlite:////var/lib/mysite/jobs.db."
+        )
     if platform or (serves and main_process.is_main()):
         place = f"on {platform}" if platform else "in this container"
         raise SettingsError(

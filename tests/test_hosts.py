@@ -201,6 +201,47 @@ def test_azure_keeps_home_on_a_network_disk(mount, monkeypatch):
     assert hosts.container_without_volume(instance)
 
 
+@pytest.fixture
+def deploy(tmp_path):
+    """Two releases, of which `current` is the second. Returns a function that starts a site."""
+    for name in ("releases/1", "releases/2", "shared", "www"):
+        (tmp_path / name).mkdir(parents=True)
+    (tmp_path / "current").symlink_to("releases/2")
+
+    def start(instance, testing=False, **settings):
+        app = Flask("shop", instance_path=str(tmp_path / instance))
+        app.testing = testing
+        return PseudoCron(app, **settings).update_option("name", "shop")
+
+    return start
+
+
+@pytest.mark.parametrize("instance", ["current/instance", "releases/2/src/instance", "releases/1/instance"])
+def test_a_release_folder_needs_a_store(deploy, tmp_path, instance):
+    with pytest.raises(SettingsError, match=r"release folder .*releases/\d:.*link.*PSEUDOCRON_STORE"):
+        deploy(instance)
+    assert not (tmp_path / instance).exists()
+    assert deploy(instance, testing=True)
+    assert deploy(instance, store="sqlite:///jobs.db")
+
+
+@pytest.mark.parametrize("link", ["instance", "instance/pseudocron"])
+def test_a_release_may_link_its_instance_folder_to_a_shared_one(deploy, tmp_path, link):
+    (tmp_path / "current" / link).parent.mkdir(exist_ok=True)
+    (tmp_path / "current" / link).symlink_to(tmp_path / "shared")
+    assert deploy("current/instance")
+    assert list((tmp_path / "shared").rglob("store.db"))
+
+
+def test_a_folder_named_releases_counts_only_behind_a_link(deploy, tmp_path):
+    (tmp_path / "current").unlink()
+    (tmp_path / "other").symlink_to("shared")
+    assert deploy("releases/2/instance")
+    (tmp_path / "www/site").symlink_to(tmp_path / "releases/2")
+    with pytest.raises(SettingsError, match="release folder"):
+        deploy("www/site/instance")
+
+
 SITE = """
 import os
 from flask import Flask
@@ -215,6 +256,19 @@ os._exit(3)  # gunicorn takes this for a worker that cannot boot, and stops too
 """
 PYTHON = sys.executable
 GUNICORN = f"{PYTHON} -m gunicorn --bind unix:socket app:app"
+
+
+@pytest.mark.parametrize(
+    ("command", "outcome"),
+    [(GUNICORN, "refused"), (f"{PYTHON} -m flask routes", "started")],
+    ids=["server", "build"],
+)
+def test_a_release_folder_refuses_a_server_but_lets_a_build_load_the_app(project, command, outcome):
+    (project.folder / "releases/1").mkdir(parents=True)
+    project.write("releases/1/app.py", SITE)
+    (project.folder / "current").symlink_to("releases/1")
+    project.start("sh", "-c", f"cd current && exec {command}").wait(60)
+    assert project.notes()[0].startswith(outcome)
 
 
 @pytest.fixture

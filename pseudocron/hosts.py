@@ -1,6 +1,5 @@
 """What the host allows, as far as environment variables and local files tell."""
 
-import importlib
 import os
 import re
 import sys
@@ -73,16 +72,6 @@ def starts_on_demand() -> bool:
     return "uwsgi" in sys.modules or "LISTEN_FDNAMES" in os.environ  # gunicorn removes LISTEN_FDS
 
 
-def mend_late_patching() -> None:
-    """Under `gunicorn -k gevent --preload`, psycopg is imported before gevent patches anything.
-
-    It then picks a wait that stops every greenlet, so a silent database would hold up pages.
-    """
-    monkey, waiting = sys.modules.get("gevent.monkey"), sys.modules.get("psycopg.waiting")
-    if monkey and waiting and monkey.is_module_patched("select") and waiting.wait.__name__ == "wait_c":
-        importlib.reload(waiting)
-
-
 def request_limit() -> float | None:
     """The longest that the host lets a request run, in seconds, where that is known."""
     return min(filter(None, (_harakiri(), _platform().request_limit)), default=None)
@@ -111,6 +100,20 @@ def default_store(instance: Path, installed: bool) -> str:
     from sqlalchemy import URL  # slow to import, and only this store needs it
 
     return URL.create("sqlite", database=str(database)).render_as_string()
+
+
+def release_folder(folder: Path) -> Path | None:
+    """The `releases/N` folder that `folder` really lies in, if a deploy switches a link between such folders.
+
+    The link, usually `current`, lies beside `releases` or on the way to `folder`.
+    """
+    for release in folder.resolve().parents:
+        releases = release.parent
+        if releases.name == "releases":
+            links = filter(os.path.islink, [*releases.parent.glob("*"), *folder.absolute().parents])
+            if any(Path(os.path.realpath(link)).parent == releases for link in links):
+                return release
+    return None
 
 
 def container_without_volume(folder: Path) -> bool:

@@ -54,7 +54,6 @@ class Trigger:
             mode = "off" if runtime.closed else mode
             self.frozen = mode == "inline" or (mode == "off" and freezes)
             if mode in ("loopback", "thread"):
-                hosts.mend_late_patching()
                 self._timer = Timer(runtime, loopback=mode == "loopback")
                 self._timer.start()
                 send(signals.process_started, runtime, runtime)

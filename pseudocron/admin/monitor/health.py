@@ -15,6 +15,7 @@ from pseudocron.model import lanes
 from pseudocron.model.errors import StoreError, StoreMissing
 from pseudocron.model.job import TASK_PREFIX
 from pseudocron.runtime import Runtime
+from pseudocron.stores.protocol import OlderFormat
 
 __all__ = ["Finding", "Health", "check"]
 
@@ -53,6 +54,8 @@ def check(runtime: Runtime) -> Health:
         findings = [
             Finding("store", "warning", f"There is no store at {runtime.store.location} yet.", advice)
         ]
+    except OlderFormat as error:
+        findings = [Finding("store", "error", str(error), "Check again once the site has upgraded it.")]
     except StoreError as error:
         advice = "Check that it is up, has free space and matches `store`. Work resumes when it is back."
         findings = [Finding("store", "error", f"The store cannot be used: {error}", advice)]

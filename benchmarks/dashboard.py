@@ -13,13 +13,10 @@ import time
 
 from benchmarks.measure import available, flask_cron, heading, row
 from pseudocron import on, recurring
-from pseudocron.engine.pruning import settle_dependencies
+from pseudocron.jobs.pruning import settle_dependencies
 from pseudocron.model import lanes
-from pseudocron.model.body import to_body
-from pseudocron.model.ids import new_id, new_rev
 from pseudocron.model.job import KEY, TASK_PREFIX, AttemptData, JobData, attempt_key
-from pseudocron.model.record import SECOND, Record
-from pseudocron.scheduler.declared import DeclaredSchedules
+from pseudocron.model.record import SECOND, Record, new_id, new_rev, to_body
 from tests.support.stores import KINDS, NETWORKED, SERVERS
 
 TARGET_MS = 100
@@ -65,7 +62,7 @@ def fill(cron, count):
     settle_dependencies(runtime)
     for number in range(200):
         recurring(3600 + number, name=f"schedule_{number}")(lambda: None)
-    runtime.per_process(DeclaredSchedules).sync()
+    runtime.schedules.sync()
     return troubled[0].key.removeprefix(KEY)
 
 

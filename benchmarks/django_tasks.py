@@ -6,7 +6,6 @@ from importlib.util import find_spec
 from benchmarks.measure import available, choices, heading, in_turn, rate, row, seconds
 from pseudocron import run_due
 from pseudocron.context import current_runtime
-from pseudocron.runner.signals import SignalSender
 from tests.support.databases import new_database
 
 JOBS = 2000
@@ -49,7 +48,7 @@ def drain(name):
 
     if name == "pseudocron":
         run_due()
-        current_runtime().per_process(SignalSender).wait()
+        current_runtime().process.reporter.signals.wait()
     else:
         call_command("db_worker", "--batch", "--no-startup-delay", "--no-reload", verbosity=0)
 

@@ -5,15 +5,7 @@ import random
 import time
 
 from benchmarks.measure import apart, available, flask_cron, heading, row, seconds
-from pseudocron import (
-    add_task_to_queue,
-    current_job,
-    on,
-    recurring,
-    run_due,
-    schedule_single_event,
-    task,
-)
+from pseudocron import add_task_to_queue, current_job, on, recurring, run_due, schedule_single_event, task
 from pseudocron.testing import Harness
 
 CASES = {}

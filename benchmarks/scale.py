@@ -35,7 +35,7 @@ def drain_sample(settings):
 
     for _ in range(10):
         add_tasks_to_queue("job", ({"n": n} for n in range(SAMPLE // 10)))
-    runner = one_off(cron.runtime)
+    runner = one_off(cron.runtime.services)
     took = seconds(runner.drain)
     return {"rate": len(ran) / took, "memory": peak_megabytes()}
 

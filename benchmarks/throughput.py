@@ -40,7 +40,6 @@ def ours_on_rabbitmq(kind, count):
     """From the broker, through the SQLite store, to the hook; timed as the peers are."""
     import pika
 
-    from pseudocron.integrations.rabbitmq import start_consumer
     from pseudocron.runner.runner import Worker
 
     name, starts, url = f"bench{uuid.uuid4().hex[:8]}", peers.Starts(count), os.environ[SERVERS[kind]]
@@ -48,9 +47,9 @@ def ours_on_rabbitmq(kind, count):
     with flask_cron(broker=url, broker_exchange=name, broker_queue=name) as cron:
         enqueue = rate(count, lambda n: publish_task("job", {"n": n}))
         gc.collect()
-        worker = Worker(cron.runtime)
+        worker = Worker(cron.runtime.services)
         threading.Thread(target=worker.serve, daemon=True).start()
-        start_consumer(cron.runtime)
+        cron.runtime.process.start_consumer()
         drain = starts.rate()
         worker.shut_down()
     with pika.BlockingConnection(pika.URLParameters(url)) as connection:

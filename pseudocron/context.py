@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 
 EXTENSION = "pseudocron"
 
-running: ContextVar[Any] = ContextVar("pseudocron.running", default=None)  # the Execution in progress
-chosen: "ContextVar[Runtime | None]" = ContextVar(
+running: ContextVar[Any] = ContextVar("pseudocron.running", default=None)  # the RunningAttempt
+chosen: ContextVar[Any] = ContextVar(
     "pseudocron.runtime", default=None
-)  # outside any app context
+)  # the Runtime, outside an app context
 
 _runtimes: "list[weakref.ref[Runtime]]" = []
 # The newest site is kept alive so that a bare `PseudoCron(...)` statement works. So is the newest with
@@ -29,6 +29,7 @@ _kept: "list[Runtime]" = []
 
 django_project: "Runtime | None" = None  # the one that all of a Django project's instances share
 under_pytest = False  # set by our plugin, before pytest-django sets Django up
+in_job_process = False  # set before such a process loads the app
 
 
 def django_apps() -> Any:
@@ -65,7 +66,7 @@ def runtime_in_use() -> "Runtime | None":
     in_app = hasattr(flask, "has_app_context") and flask.has_app_context()
     if in_app and (runtime := flask.current_app.extensions.get(EXTENSION)):
         return runtime  # type: ignore[no-any-return]
-    return run.runtime if (run := running.get()) else chosen.get()
+    return attempt.site if (attempt := running.get()) else chosen.get()  # type: ignore[no-any-return]
 
 
 def _newest_of_each_store() -> "list[Runtime]":

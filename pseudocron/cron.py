@@ -4,44 +4,36 @@ import inspect
 import logging
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import replace
-from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast, overload
+from typing import TYPE_CHECKING, Any, Unpack, cast, overload
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from flask import Flask
-
-from pseudocron import actions, around, context, receivers, signals
-from pseudocron.admin import monitor
-from pseudocron.api import events
-from pseudocron.api.recurring import recurring
-from pseudocron.api.task import task
-from pseudocron.integrations import tracing
+from pseudocron import context
+from pseudocron.api.task import recurring, task
+from pseudocron.attempt.current import current_job
 from pseudocron.integrations.alembic import protect_tables
-from pseudocron.integrations.rabbitmq import start_consumer
 from pseudocron.methods import StoreMethods
 from pseudocron.model.errors import InvalidInput, NoInstance, SettingsError
-from pseudocron.origins import origins
-from pseudocron.registry import registry
-from pseudocron.runner.current import current_job
-from pseudocron.runtime import Runtime, instance_folder
-from pseudocron.scheduler.declared import DeclaredSchedules
-from pseudocron.settings import Settings, load_settings
+from pseudocron.runtime import AsgiRuntime, Runtime, runtime_of
+from pseudocron.site import actions, signals
+from pseudocron.site.registry import origins, registry
+from pseudocron.site.settings import Settings, SettingsKeywords, load_settings
+from pseudocron.site.site import instance_folder
 from pseudocron.web import asgi
-from pseudocron.web.asgi_contexts import django_context
-from pseudocron.web.asgi_runtime import AsgiRuntime, runtime_of
-from pseudocron.web.interfaces import ASGIApplication, interface_of, is_litestar, is_quart, is_starlette
+from pseudocron.web.interfaces import (
+    ASGIApplication,
+    interface_of,
+    is_flask,
+    is_litestar,
+    is_quart,
+    is_starlette,
+)
 from pseudocron.web.middleware import Wrapper, in_place_of, wrap
-from pseudocron.web.trigger import Trigger
+from pseudocron.wordpress import events
 
-monitor.subscribe()
-tracing.subscribe()
-signals.process_started.connect(start_consumer)
-
-
-def _dashboard(runtime: Runtime) -> WSGIApplication:
-    return cast(WSGIApplication, import_module("pseudocron.dashboard").create_app(runtime))
+if TYPE_CHECKING:
+    from flask import Flask
 
 
 def _behind(app: object, wanted: Callable[[object], bool]) -> Any:
@@ -53,10 +45,6 @@ def _behind(app: object, wanted: Callable[[object], bool]) -> Any:
             filter(None, (getattr(app, name, None) for name in ("__self__", "app", "application"))), None
         )
     return None
-
-
-def _is_flask(app: object) -> bool:
-    return isinstance(app, Flask)
 
 
 def _belongs_to_django(keywords: dict[str, Any]) -> bool:
@@ -84,11 +72,11 @@ def _note_setup(*, another_app: bool = True) -> None:
     """From the second app on, what a factory registers again replaces its earlier self."""
     if origins.note_setup(another_app=another_app):
         registry.settle()
-        around.settle()
-        receivers.settle()
+        actions.settle()
+        signals.settle()
 
 
-def _settings(keywords: dict[str, Any], app: Flask | None) -> Settings:
+def _settings(keywords: dict[str, Any], app: "Flask | None") -> Settings:
     """A Quart app has the same attributes as Flask's."""
     protect_tables()
     folders = [Path.cwd(), *([Path(app.root_path)] if app else []), instance_folder(app)]
@@ -106,10 +94,14 @@ class PseudoCron(StoreMethods, Wrapper):
 
     __slots__ = ("_entry",)
 
-    def __init__(self, app: Flask | WSGIApplication | ASGIApplication | None = None, **settings: Any) -> None:
-        self._keywords = settings
+    def __init__(
+        self,
+        app: "Flask | WSGIApplication | ASGIApplication | None" = None,
+        **settings: Unpack[SettingsKeywords],
+    ) -> None:
+        self._keywords = dict[str, Any](settings)
         self._entry: Callable[..., object] = self._no_app
-        if app is None and _belongs_to_django(settings):
+        if app is None and _belongs_to_django(self._keywords):
             self._latest = self._join_django(serves=False)
         elif app is None:
             # A factory may follow with a config of its own, so the default store is not judged yet.
@@ -118,31 +110,31 @@ class PseudoCron(StoreMethods, Wrapper):
                 self._check(self._latest)
                 _note_setup()
             context.register(self._latest)
-        elif _is_flask(app) or is_starlette(app) or is_quart(app):
+        elif is_flask(app) or is_starlette(app) or is_quart(app):
             self.init_app(app)  # type: ignore[arg-type]
         elif interface_of(app) == "wsgi":
-            self._entry = wrap(cast(WSGIApplication, app), self._runtime_behind(app), _dashboard)
+            self._entry = wrap(cast(WSGIApplication, app), self._runtime_behind(app))
             self._wrapped = app
         else:
-            self._entry = asgi.wrap(cast(ASGIApplication, app), self._asgi_runtime(app), _dashboard)
+            self._entry = asgi.wrap(cast(ASGIApplication, app), self._asgi_runtime(app))
             self._wrapped = app
 
-    def init_app(self, app: Flask | ASGIApplication) -> None:
+    def init_app(self, app: "Flask | ASGIApplication") -> None:
         """Serve a Flask, FastAPI, Starlette or Quart app. Each gets its own settings, store and threads."""
-        if isinstance(app, Flask):
-            middleware = wrap(app.wsgi_app, self._adopt(app), _dashboard)
+        if is_flask(app):
+            middleware = wrap(app.wsgi_app, self._adopt(app))
             app.wsgi_app = in_place_of(app.wsgi_app, middleware)  # type: ignore[method-assign]
             self._entry = app
             return
         asgi.check_installable(app)
         runtime = self._asgi_runtime(app)
         runtime.served_in_place = app
-        asgi.install(app, runtime, _dashboard)
+        asgi.install(app, runtime)
         self._entry = app.__call__  # type: ignore[operator]  # servers look for `async def` here
 
     def _runtime_behind(self, app: object) -> Runtime:
         """For an app that is wrapped where the server loads it."""
-        flask = _behind(app, _is_flask)
+        flask = _behind(app, is_flask)
         if flask is None and context.django_apps():
             self._latest = self._join_django(serves=True)
             return self._latest
@@ -152,10 +144,9 @@ class PseudoCron(StoreMethods, Wrapper):
         quart = _behind(app, is_quart)
         if runtime_of(quart or app):
             raise InvalidInput("This app already has a PseudoCron")
-        if not quart and (context.django_apps() or _behind(app, _is_flask)):
+        if not quart and (context.django_apps() or _behind(app, is_flask)):
             runtime = self._runtime_behind(app)
-            if not runtime.app:
-                runtime.async_job_context = partial(django_context, runtime)
+            runtime.is_django_asgi = not runtime.app
             return runtime
         # Keywords are where these apps name production's addresses, so tests do not inherit those.
         others = {name: value for name, value in self._keywords.items() if name not in ("store", "broker")}
@@ -181,18 +172,18 @@ class PseudoCron(StoreMethods, Wrapper):
     def _check(self, runtime: Runtime) -> None:
         runtime.check()
         try:
-            runtime.per_process(DeclaredSchedules)
+            _ = runtime.schedules  # reads those of the settings file
         except InvalidInput as error:
             raise SettingsError(str(error)) from None
 
-    def _adopt(self, app: Flask | None) -> Runtime:
+    def _adopt(self, app: "Flask | None") -> Runtime:
         if app and context.EXTENSION in app.extensions:
             raise InvalidInput("This app already has a PseudoCron")
         runtime = Runtime(self, _settings(self._keywords, app), app)
         self._take(runtime)
         if app:
             app.extensions[context.EXTENSION] = runtime
-            app.cli.add_command(import_module("pseudocron.cli").flask_group)
+            app.cli.add_command(import_module("pseudocron.frameworks.flask").CronCommand())
         return runtime
 
     def _take(self, runtime: Runtime) -> None:
@@ -225,7 +216,7 @@ class PseudoCron(StoreMethods, Wrapper):
 
     def start(self) -> None:
         """Start the timer now, and not at the first request. For a server's post-fork hook."""
-        self.runtime.per_process(Trigger).start({})
+        self.runtime.trigger.start({})
 
     def close(self) -> None:
         """Stop this instance's threads, close its store, and hide it from the module-level functions."""
@@ -260,7 +251,7 @@ class PseudoCron(StoreMethods, Wrapper):
     apply_filters = staticmethod(actions.apply_filters)
     get_schedules = staticmethod(events.get_schedules)
     recurring = staticmethod(recurring)
-    around_job = staticmethod(around.around_job)
+    around_job = staticmethod(actions.around_job)
     task = staticmethod(task)
     current_job = staticmethod(current_job)
 

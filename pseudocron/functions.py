@@ -3,21 +3,16 @@
 `import x as x` is how type checkers are told that an import is meant for users.
 """
 
-from pseudocron.actions import add_action as add_action
-from pseudocron.actions import add_filter as add_filter
-from pseudocron.actions import apply_filters as apply_filters
-from pseudocron.actions import do_action as do_action
-from pseudocron.actions import on as on
-from pseudocron.actions import remove_action as remove_action
-from pseudocron.api.events import get_schedules as get_schedules
-from pseudocron.api.recurring import recurring as recurring
 from pseudocron.api.task import Task as Task
+from pseudocron.api.task import recurring as recurring
 from pseudocron.api.task import task as task
-from pseudocron.around import around_job as around_job
+from pseudocron.attempt.current import CurrentJob as CurrentJob
+from pseudocron.attempt.current import JobLogHandler as JobLogHandler
+from pseudocron.attempt.current import current_job as current_job
 from pseudocron.cron import PseudoCron as PseudoCron
-from pseudocron.engine.job import Attempt as Attempt
-from pseudocron.engine.job import Job as Job
-from pseudocron.engine.logs import LogLine as LogLine
+from pseudocron.jobs.attachments import LogLine as LogLine
+from pseudocron.jobs.job import Attempt as Attempt
+from pseudocron.jobs.job import Job as Job
 from pseudocron.log import JobFields as JobFields
 from pseudocron.methods import CurrentInstance as _CurrentInstance
 from pseudocron.model.errors import BrokerError as BrokerError
@@ -37,16 +32,22 @@ from pseudocron.model.errors import SettingsError as SettingsError
 from pseudocron.model.errors import StoreError as StoreError
 from pseudocron.model.errors import UnknownHook as UnknownHook
 from pseudocron.model.errors import WrongState as WrongState
-from pseudocron.model.recurrence import crontab as crontab
-from pseudocron.runner.current import CurrentJob as CurrentJob
-from pseudocron.runner.current import current_job as current_job
-from pseudocron.scheduler.events import Event as Event
-from pseudocron.signals import job_cancelled as job_cancelled
-from pseudocron.signals import job_enqueued as job_enqueued
-from pseudocron.signals import job_failed as job_failed
-from pseudocron.signals import job_finished as job_finished
-from pseudocron.signals import job_needs_review as job_needs_review
-from pseudocron.signals import job_started as job_started
+from pseudocron.recurrence import crontab as crontab
+from pseudocron.schedules.events import Event as Event
+from pseudocron.site.actions import add_action as add_action
+from pseudocron.site.actions import add_filter as add_filter
+from pseudocron.site.actions import apply_filters as apply_filters
+from pseudocron.site.actions import around_job as around_job
+from pseudocron.site.actions import do_action as do_action
+from pseudocron.site.actions import on as on
+from pseudocron.site.actions import remove_action as remove_action
+from pseudocron.site.signals import job_cancelled as job_cancelled
+from pseudocron.site.signals import job_enqueued as job_enqueued
+from pseudocron.site.signals import job_failed as job_failed
+from pseudocron.site.signals import job_finished as job_finished
+from pseudocron.site.signals import job_needs_review as job_needs_review
+from pseudocron.site.signals import job_started as job_started
+from pseudocron.wordpress.events import get_schedules as get_schedules
 
 # These are the methods of PseudoCron, acting on the current instance.
 _current = _CurrentInstance()

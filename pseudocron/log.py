@@ -23,7 +23,7 @@ class JobFields(logging.Filter):
 
     def filter(self, record: logging.LogRecord) -> bool:
         run = running.get()
-        for name, value in (run.fields if run else dict.fromkeys(("job_id", "hook", "attempt"))).items():
+        for name, value in (run.log_fields if run else dict.fromkeys(("job_id", "hook", "attempt"))).items():
             record.__dict__.setdefault(name, value)
         return True
 
@@ -102,6 +102,11 @@ class Log:
         except Exception as error:
             self.seldom(doing, logging.ERROR, "Cannot %s", doing, error=error)
         return None
+
+    def clean_up_failed(self, error: BaseException) -> None:
+        """This goes no further than the log: the handler has run, and must not run again for it."""
+        message = "The app's clean-up around a job raised. The job's outcome is not affected"
+        self.seldom(f"teardown {type(error).__name__}", logging.ERROR, message, error=error)
 
     def said_lately(self, topic: str) -> bool:
         return time.monotonic() < self._said.get(topic, 0)

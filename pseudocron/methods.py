@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from pseudocron.api import events, jobs, links, locks, options, queue, runs, schedules
+from pseudocron.api import jobs, queue, task
 from pseudocron.api.async_sessions import enqueue_twin
 from pseudocron.context import current_runtime
-from pseudocron.integrations.rabbitmq import publish_task
 from pseudocron.runtime import Runtime
-from pseudocron.twins import in_own_thread, twin
+from pseudocron.util.coroutines import in_own_thread, twin
+from pseudocron.wordpress import events, locks, options
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
@@ -28,16 +28,16 @@ def as_method(
 class StoreMethods:
     add_task_to_queue = as_method(queue.add_task_to_queue)
     add_tasks_to_queue = as_method(queue.add_tasks_to_queue)
-    publish_task = as_method(publish_task)
-    schedule_task = as_method(schedules.schedule_task)
-    unschedule_task = as_method(schedules.unschedule_task)
+    publish_task = as_method(queue.publish_task)
+    schedule_task = as_method(task.schedule_task)
+    unschedule_task = as_method(task.unschedule_task)
     get_job = as_method(jobs.get_job)
     find_jobs = as_method(jobs.find_jobs)
     run_due = as_method(jobs.run_due)
     pause = as_method(jobs.pause)
     resume = as_method(jobs.resume)
-    dashboard_link = as_method(links.dashboard_link)
-    spawn_cron = as_method(runs.spawn_cron)
+    dashboard_link = as_method(jobs.dashboard_link)
+    spawn_cron = as_method(jobs.spawn_cron)
 
     schedule_event = as_method(events.schedule_event)
     schedule_single_event = as_method(events.schedule_single_event)

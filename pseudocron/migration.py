@@ -10,20 +10,18 @@ from typing import Any
 
 import msgspec
 
-from pseudocron.engine import dependencies, values
-from pseudocron.engine.changes import change_jobs
-from pseudocron.engine.limit_records import Limit, limit_key
-from pseudocron.engine.outcomes import read_or_fail
-from pseudocron.engine.snapshot import Snapshot
-from pseudocron.engine.transitions import Change, amend, move
+from pseudocron.jobs import attachments, dependencies
+from pseudocron.jobs.changes import change_jobs
+from pseudocron.jobs.limits import Limit, limit_key
+from pseudocron.jobs.outcomes import read_or_fail
+from pseudocron.jobs.snapshot import Snapshot
+from pseudocron.jobs.transitions import Change, amend, move
 from pseudocron.model import lanes
-from pseudocron.model.body import Body, reader, to_body
-from pseudocron.model.ids import digest
 from pseudocron.model.job import JobData
-from pseudocron.model.record import Record
-from pseudocron.registry import registry
-from pseudocron.runtime import Runtime
-from pseudocron.scheduler.events import Events
+from pseudocron.model.record import Body, Record, digest, reader, to_body
+from pseudocron.schedules.events import Events
+from pseudocron.site.registry import registry
+from pseudocron.site.site import Site
 
 _PROGRESS = "migration:2"
 _CHUNK = 500
@@ -43,36 +41,40 @@ _read_progress = reader(_Progress)
 
 
 class Migration:
-    """One per process."""
+    """What a process has yet to do, once, before its runners claim anything."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, site: Site) -> None:
+        self._site = site
         self._rates_moved = self._pass_done = False
-
-    def move_events(self) -> None:
-        """For callers that read events, and cannot wait for a runner."""
-        while names := list(self._runtime.store.lanes(lanes.OLD_EVENTS)):
-            self.move_some(names)
-
-    def finish(self) -> None:
-        """Do all that is left."""
-        while self.continue_pass():
-            pass
-        while names := movable(Snapshot(self._runtime)):
-            self.move_some(names)
-
-    def move_some(self, names: list[str]) -> None:
-        change_jobs(self._runtime, partial(_move_some, names))
 
     def continue_pass(self) -> bool:
         """Do one chunk of the pass, and first move the rates of this process's tasks. False if it is over."""
         if not self._rates_moved:
             hooks = [hook for hook, handler in list(registry.handlers.items()) if handler.policy.rate]
-            change_jobs(self._runtime, partial(_move_rates, hooks))
+            change_jobs(self._site, partial(_move_rates, hooks))
             self._rates_moved = True
         if not self._pass_done:
-            self._pass_done = change_jobs(self._runtime, _pass_some)
+            self._pass_done = change_jobs(self._site, _pass_some)
         return not self._pass_done
+
+
+def finish(site: Site) -> None:
+    """Do all that is left."""
+    migration = Migration(site)
+    while migration.continue_pass():
+        pass
+    while names := movable(Snapshot(site)):
+        move_some(site, names)
+
+
+def move_events(site: Site) -> None:
+    """For callers that read events, and cannot wait for a runner."""
+    while names := list(site.store.lanes(lanes.OLD_EVENTS)):
+        move_some(site, names)
+
+
+def move_some(site: Site, names: list[str]) -> None:
+    change_jobs(site, partial(_move_some, names))
 
 
 def movable(snapshot: Snapshot) -> list[str]:
@@ -124,9 +126,9 @@ def _upgrade(change: Change, record: Record, data: JobData) -> bool:
     cancelled = record.lane.startswith(lanes.CANCELLED)
     if cancelled and data.dependants and data.error.startswith("Cancelled: it waited for"):
         dependencies.cancel_dependants(change, record.key)
-    if len(data.result) <= values.SHORT:
+    if len(data.result) <= attachments.SHORT:
         return False
-    values.keep_result(change, data, data.result)
+    attachments.keep_result(change, data, data.result)
     return True
 
 

@@ -35,11 +35,11 @@ def _cron_asgi_store() -> Iterator[None]:
     """An ASGI app is often made at import, so each test leaves it an empty store and a running clock."""
     yield
     for runtime in context.live_runtimes():
-        from pseudocron.web.asgi_runtime import AsgiRuntime
+        from pseudocron.runtime import AsgiRuntime
 
         if isinstance(runtime, AsgiRuntime) and runtime.has_temporary_store:
             runtime.clock = runtime.settings.clock
-            del runtime.store
+            runtime.drop_store()
 
 
 @pytest.fixture

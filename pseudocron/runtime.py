@@ -1,181 +1,195 @@
-"""One app's settings, store and clock: what every other part is handed."""
+"""Where the parts are put together: a site with its framework, and what it runs in each process."""
 
-import logging
-import os
 import sys
-from asyncio import AbstractEventLoop
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
-from functools import cached_property
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, cast
+from wsgiref.types import WSGIApplication
 
-import click
-from flask import Flask
+from pseudocron import context
+from pseudocron.attempt.chain import Link
+from pseudocron.attempt.claim import RunningAttempt
+from pseudocron.frameworks import django
+from pseudocron.frameworks.quart import QuartContext
+from pseudocron.integrations import tracing
+from pseudocron.isolation.launcher import Launcher
+from pseudocron.jobs.job import Job
+from pseudocron.model.job import JobData
+from pseudocron.model.record import Record
+from pseudocron.runner.reporting import Reporter
+from pseudocron.runner.rescuer import Rescuer
+from pseudocron.runner.services import Services
+from pseudocron.schedules.declared import DeclaredSchedules
+from pseudocron.site.settings import Settings
+from pseudocron.util.per_process import PerProcess
+from pseudocron.web.interfaces import is_quart
+from pseudocron.web.middleware import ServedSite
+from pseudocron.web.trigger import Trigger
 
-from pseudocron import store_choice
-from pseudocron.context import live_runtimes
-from pseudocron.job_context import DjangoContext, FlaskContext
-from pseudocron.log import Log
-from pseudocron.model.per_process import PerProcess
-from pseudocron.model.record import SECOND
-from pseudocron.notifier import Notifier
-from pseudocron.settings import Settings, under_testing
-from pseudocron.stores.protocol import Store
-from pseudocron.stores.reconnecting import reconnecting
+if TYPE_CHECKING:
+    from flask import Flask
 
-Part = TypeVar("Part")
-
-
-def instance_folder(app: Flask | None) -> Path:
-    return Path(app.instance_path) if app else Path.cwd() / "instance"
-
-
-class Hint:
-    """When, by time.monotonic, a request should next do more than compare the clock."""
-
-    __slots__ = ("at",)
-
-    def __init__(self) -> None:
-        self.at = 0.0
-
-    def set(self, at: float) -> None:
-        self.at = at
+    from pseudocron.integrations.rabbitmq.consumer import Consumer
+    from pseudocron.integrations.rabbitmq.publisher import Publisher
 
 
-def _after_fork() -> None:
-    for runtime in live_runtimes():
-        runtime.hint.set(0)
-        runtime.__dict__.pop("notifier", None)
+class Process:
+    """What a site runs in one process. Threads do not survive a fork, so a child builds its own.
+
+    Building it does no I/O and starts no thread.
+    """
+
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self.schedules = DeclaredSchedules(runtime)
+        self.reporter = Reporter(runtime)
+        rescuer = Rescuer(runtime, self.reporter)
+        self.launcher = Launcher(runtime, self.schedules, rescuer)
+        self.services = Services(
+            runtime, self.schedules, self.reporter, rescuer, self.launcher, runtime.links
+        )
+        self.trigger = Trigger(self.services, self._on_timer_start)
+        self._consumer: Consumer | None = None
+
+    @cached_property
+    def dashboard(self) -> WSGIApplication:
+        return cast(WSGIApplication, import_module("pseudocron.dashboard.app").create_app(self._runtime))
+
+    @cached_property
+    def publisher(self) -> "Publisher":
+        from pseudocron.integrations.rabbitmq.publisher import Publisher
+
+        return Publisher(self._runtime)
+
+    def start_consumer(self, queues: Collection[str] | None = None) -> None:
+        """Move RabbitMQ's messages to the store, at the pace at which this process runs `queues`."""
+        runtime, settings = self._runtime, self._runtime.settings
+        if settings.broker and not settings.produce_only and not runtime.closed and not self._consumer:
+            from pseudocron.integrations.rabbitmq.consumer import Consumer
+
+            self._consumer = Consumer(runtime)
+            self._consumer.start(queues or settings.queues)
+
+    def _on_timer_start(self) -> None:
+        self._runtime.links(False)  # connects Sentry, since a timer too can fail a dead runner's jobs
+        self.start_consumer()
+
+    def close(self) -> None:
+        if self._consumer:
+            self._consumer.close()
+        if "publisher" in vars(self):
+            self.publisher.close()
+        self.trigger.close()
+        self.services.close()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+class Runtime(ServedSite):
+    """A Flask app, any other WSGI app, or a script."""
+
+    def __init__(self, owner: object, settings: Settings, app: "Flask | None") -> None:
+        super().__init__(owner, settings, app)
+        self.is_django_asgi = False
+        self._process = PerProcess(partial(Process, self))
+        self._flask_context = import_module("pseudocron.frameworks.flask").FlaskContext if app else None
+
+    @property
+    def process(self) -> Process:
+        return self._process.get()
+
+    @property
+    def services(self) -> Services:
+        return self.process.services
+
+    @property
+    def schedules(self) -> DeclaredSchedules:
+        return self.process.schedules
+
+    @property
+    def trigger(self) -> Trigger:
+        return self.process.trigger
+
+    @property
+    def dashboard(self) -> WSGIApplication:
+        return self.process.dashboard
+
+    def links(self, on_loop: bool) -> list[Link]:
+        """What wraps each attempt, outermost first. `job_started` and `around_job` follow these."""
+        if "sqlalchemy.orm" in sys.modules:
+            import_module("pseudocron.frameworks.sqlalchemy")  # it must hear of a job's first transaction
+        links = tracing.links()  # outermost, so that what the others report belongs to the span
+        if "sentry_sdk" in sys.modules:
+            links += import_module("pseudocron.integrations.sentry").links(self.schedules)
+        if on_loop and self.is_django_asgi:
+            return [*links, django.async_job_context]
+        return [*links, self._in_job_context]
+
+    def _in_job_context(self, _attempt: RunningAttempt) -> AbstractContextManager[object]:
+        return self.job_context()
+
+    def job_context(self) -> AbstractContextManager[object]:
+        if self._flask_context:
+            return self._flask_context(self.app, self._settings.base_url, self.log)  # type: ignore[no-any-return]
+        return django.JobContext(self.log) if "django.db" in sys.modules else nullcontext()
+
+    def open_transaction(self) -> str:
+        if self.store.locked_by_caller():
+            return "an open transaction that holds the write lock of the SQLite file that the store is in"
+        if "django.db" in sys.modules and django.in_transaction():
+            return "an atomic() block open"
+        orm = "sqlalchemy.orm" in sys.modules and import_module("pseudocron.frameworks.sqlalchemy")
+        return "a session with uncommitted writes" if orm and orm.has_uncommitted_writes() else ""
+
+    def insert_in_transaction(
+        self, data: JobData, drafts: list[Record], parents: list[str]
+    ) -> list[Job] | None:
+        """Store new jobs in the framework's open transaction. None if there is none."""
+        return None
+
+    def announce_cancelled(self, jobs: list[Record]) -> None:
+        self.process.reporter.signals.announce_cancelled(jobs)
+
+    def drop_store(self) -> None:
+        super().drop_store()
+        if process := self._process.peek():
+            process.services.forget_store()
+            process.trigger.forget_store()
+
+    def close(self) -> None:
+        self.closed = True
+        if process := self._process.peek():
+            process.close()
+        self._process.reset()
+        self._signer.reset()
+        if self.store_in_use:
+            self.store.close()
 
 
-class Runtime:
-    quiet = False  # in a job process, where the site has already said where the store is
+class AsgiRuntime(Runtime):
+    """An ASGI app, which has no Flask app to take its test mode and its context from."""
 
-    def __init__(self, owner: object, settings: Settings, app: Flask | None) -> None:
-        self.owner = owner  # the PseudoCron, which is the sender of public signals
-        self.settings = settings
-        self.app = app
-        self.instance = instance_folder(app)
-        self.log = Log(app)
-        self.hint = Hint()
-        self.clock = settings.clock  # replaces the store's clock
-        self.create = True  # False in commands that only read; set it before the store is first used
-        self.closed = False  # visits start nothing any more
-        self.location = ""  # the store's, as it was when checked
-        # Set under ASGI: the app's event loop while it runs, and what an async job runs in there.
-        self.loop: AbstractEventLoop | None = None
-        self.async_job_context: Callable[[], AbstractAsyncContextManager[object]] | None = None
-        self.served_in_place: object = None  # a FastAPI, Starlette or Quart app
-        self.testable = bool(app)  # `testing` may become true
-        # Set by a framework that has transactions. Stores new jobs in the open one, or else returns None.
-        self.insert_in_transaction: Callable[..., list[Any] | None] | None = None
-        self._store: Store | None = None
-        self.remove_scratch: Callable[[], object] = lambda: None  # a temporary store's folder
-        self._barred_to_tests = False  # `_store` is a lasting one that tests may not use
-        self._parts = PerProcess[dict[object, Any]](dict)
-
-    def check(self) -> None:
-        """Raise now, at start, if the store's address cannot work."""
-        self._locate(at_start=True)
-
-    def _locate(self, *, at_start: bool) -> None:
-        location = store_choice.build_store(self, probe=True).location
-        store_choice.refuse_if_ephemeral(self, at_start=at_start)
-        self.location = location
-        if not self.quiet:
-            self.log(logging.INFO, "pseudocron keeps its jobs in %s", location)
-        if not click.get_current_context(silent=True):  # a command may only read
-            store_choice.warn_if_ephemeral(self)
+    def __init__(self, owner: object, settings: Settings, asgi_app: Any) -> None:
+        self.asgi_app = asgi_app
+        self.quart = asgi_app if is_quart(asgi_app) else None
+        self.said_testing: bool | None = None  # what `cron.testing` was set to
+        super().__init__(owner, settings, None)
+        self.testable = True
+        if self.quart:
+            self.instance = Path(self.quart.instance_path)
 
     @property
     def testing(self) -> bool:
-        return bool(self.app and self.app.config["TESTING"])
-
-    @property
-    def settings(self) -> Settings:
-        # Chosen at each use, because tests often set `app.testing` after the app is built.
-        return self._test_settings if self.testing else self._settings
-
-    @settings.setter
-    def settings(self, settings: Settings) -> None:
-        self._settings, self._test_settings = settings, under_testing(settings)
-
-    @property
-    def has_temporary_store(self) -> bool:
-        return self.testing and not self.settings.store
-
-    @property
-    def ephemeral(self) -> bool:
-        return store_choice.is_ephemeral(self)
-
-    @property
-    def store_in_use(self) -> bool:
-        return self._store is not None
-
-    @property
-    def store(self) -> Store:
-        """Chosen at first use, and again if `app.testing` is set later, as after a factory that used it."""
-        if self._barred_to_tests and self.testing:
-            del self.store
-        return self._store or self._choose_store()
-
-    @store.deleter
-    def store(self) -> None:
-        """Let go of the store and of what was read from it. Parts that have threads stay, for `close`."""
-        store, self._store, self._barred_to_tests = self._store, None, False
-        parts = self._parts.get()
-        for make in [make for make, part in parts.items() if not hasattr(part, "close")]:
-            del parts[make]
-        self.__dict__.pop("notifier", None)
-        if store:
-            store.close()
-        self.remove_scratch()
-
-    def _choose_store(self) -> Store:
-        if not self.location:
-            self._locate(at_start=False)
-        store = store_choice.build_store(self, probe=False)
-        store.create = self.create
-        if self.create:
-            store_choice.refuse_if_ephemeral(self, at_start=False)
-            store_choice.warn_if_ephemeral(self)
-        store = reconnecting(store)
-        if self._store is None:  # else another thread was first
-            self._store = store
-            shared = self._settings.store and self._settings.store == self._test_settings.store
-            self._barred_to_tests = self.testable and not self.testing and not shared
-        return self._store
-
-    def now(self) -> int:
-        return round(self.clock() * SECOND) if self.clock else self.store.now()
-
-    def per_process(self, make: Callable[["Runtime"], Part]) -> Part:
-        """This process's one `make(runtime)`. A forked child gets its own: threads do not survive a fork."""
-        parts = self._parts.get()
-        return parts.get(make) or parts.setdefault(make, make(self))  # type: ignore[no-any-return]
-
-    @cached_property
-    def notifier(self) -> Notifier:
-        # Not a part, whose look-up would cost each enqueue a system call.
-        return self.__dict__.setdefault("notifier", Notifier(self.store))  # type: ignore[no-any-return]
+        """Most ASGI frameworks have no flag for it, and a test must not reach the real store by default."""
+        if self.said_testing is not None:
+            return self.said_testing
+        return context.under_pytest or bool(self.quart and self.quart.testing)
 
     def job_context(self) -> AbstractContextManager[object]:
-        """What a handler or a signal's receiver runs in. Leaving it raises nothing of its own."""
-        if self.app:
-            return FlaskContext(self.app, self._settings.base_url, self.log)
-        return DjangoContext(self.log) if "django.db" in sys.modules else nullcontext()
+        return QuartContext(self, self.quart) if self.quart else super().job_context()
 
-    def close(self) -> None:
-        """Stop the parts that have threads, newest first, and let go of the store."""
-        self.closed = True
-        for part in reversed(list(self._parts.get().values())):
-            if hasattr(part, "close"):
-                part.close()
-        self._parts.reset()
-        if self.store_in_use:
-            self.store.close()
+
+def runtime_of(app: object) -> AsgiRuntime | None:
+    ours = (runtime for runtime in context.live_runtimes() if isinstance(runtime, AsgiRuntime))
+    return next((runtime for runtime in ours if runtime.asgi_app is app), None)

@@ -2,29 +2,27 @@
 
 import time
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from flask import Flask
-
-from pseudocron import signals
 from pseudocron.api.task import Task
+from pseudocron.args.values import decode, encode
+from pseudocron.attempt.claim import Claim
 from pseudocron.context import EXTENSION, current_runtime
-from pseudocron.coroutines import in_loop
 from pseudocron.cron import PseudoCron
-from pseudocron.engine import search
-from pseudocron.engine.job import Job
+from pseudocron.jobs import search
+from pseudocron.jobs.job import Job
 from pseudocron.model.checks import Span, Time, check_name, to_datetime, to_span, to_time
 from pseudocron.model.errors import InvalidInput
 from pseudocron.model.record import SECOND
-from pseudocron.model.values import decode, encode
-from pseudocron.registry import HOOK_LIMIT, registry
-from pseudocron.runner.execution import Execution
 from pseudocron.runner.runner import one_off
-from pseudocron.runtime import Runtime
-from pseudocron.scheduler.declared import DeclaredSchedules
-from pseudocron.twins import in_own_thread, twin
-from pseudocron.web.asgi_runtime import runtime_of
-from pseudocron.web.interfaces import ASGIApplication
+from pseudocron.runtime import Runtime, runtime_of
+from pseudocron.site import signals
+from pseudocron.site.registry import HOOK_LIMIT, registry
+from pseudocron.util.coroutines import in_loop, in_own_thread, twin
+from pseudocron.web.interfaces import ASGIApplication, is_flask
+
+if TYPE_CHECKING:
+    from flask import Flask
 
 Named = str | Task[..., Any]
 
@@ -72,12 +70,12 @@ class Clock:
 class Harness:
     """A test's view of one app's queue. Without a target, it follows the current instance."""
 
-    def __init__(self, target: PseudoCron | Flask | ASGIApplication | None = None) -> None:
+    def __init__(self, target: "PseudoCron | Flask | ASGIApplication | None" = None) -> None:
         self._target = target
 
     @property
     def _runtime(self) -> Runtime:
-        if isinstance(self._target, Flask):
+        if is_flask(self._target):
             return self._target.extensions[EXTENSION]  # type: ignore[no-any-return]
         if isinstance(self._target, PseudoCron):
             return self._target.runtime
@@ -89,9 +87,7 @@ class Harness:
         runtime = self._runtime
         if not isinstance(runtime.clock, Clock):
             runtime.clock = Clock(runtime.now() / SECOND)
-        runtime.per_process(
-            DeclaredSchedules
-        ).sync()  # schedules count from now, not from wherever the clock is moved to
+        runtime.schedules.sync()  # schedules count from now, not from wherever the clock is moved to
         return runtime.clock
 
     def advance(self, span: Span) -> int:
@@ -106,10 +102,10 @@ class Harness:
         """
         runtime, errors = self._runtime, list[BaseException]()
 
-        def collect(_: Runtime, executions: list[Execution]) -> None:
-            errors.extend(one.error for one in executions if one.error)
+        def collect(_: Runtime, claims: list[Claim]) -> None:
+            errors.extend(one.outcome.raised for one in claims if one.outcome and one.outcome.raised)
 
-        runner = one_off(runtime, threads=0)
+        runner = one_off(runtime.services, threads=0)
         if runtime.loop and runtime.loop.is_running() and not in_loop():
             runner.options.loop = runtime.loop  # as under Starlette's TestClient, which has a thread for it
         with signals.attempts_recorded.connected_to(collect, runtime):

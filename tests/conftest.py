@@ -3,8 +3,8 @@ import signal
 import pytest
 
 from pseudocron import PseudoCron, context
-from pseudocron.around import arounds
-from pseudocron.registry import registry
+from pseudocron.site.actions import arounds
+from pseudocron.site.registry import registry
 from pseudocron.testing import Clock
 from tests.support.project import Project
 from tests.support.stores import KINDS, NETWORKED, throwaway

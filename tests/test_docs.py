@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import pseudocron
-from pseudocron.settings import Settings
+from pseudocron.site.settings import Settings
 from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parent.parent

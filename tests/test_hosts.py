@@ -8,8 +8,9 @@ import pytest
 from flask import Flask
 from sqlalchemy import make_url
 
-from pseudocron import PseudoCron, hosts
+from pseudocron import PseudoCron
 from pseudocron.model.errors import SettingsError
+from pseudocron.site import hosts
 from tests.support.needs import give_up, program
 
 

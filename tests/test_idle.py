@@ -7,8 +7,8 @@ import time
 import pytest
 
 from pseudocron import PseudoCron, on, recurring
-from pseudocron import notifier as notifiers
-from pseudocron.stores.sql import listener
+from pseudocron.site import notifier as notifiers
+from pseudocron.stores.sql import server_store
 from pseudocron.web import timer
 from tests.support.proxy import Proxy
 from tests.support.stores import throwaway
@@ -64,7 +64,7 @@ class Site:
 
 @pytest.fixture
 def site(address, proxy, monkeypatch):
-    monkeypatch.setattr(listener, "PING_SECONDS", 0)
+    monkeypatch.setattr(server_store, "PING_SECONDS", 0)
     found = Site(proxy.url, address, monkeypatch)
     found.cron.start()
     found.falls_asleep()
@@ -91,8 +91,8 @@ def test_a_sleeping_site_notices_what_is_registered_late(site):
 
 
 def test_a_site_whose_listener_is_cut_off_polls(site, proxy, producer, monkeypatch):
-    monkeypatch.setattr("pseudocron.stores.listener.LONGEST_PAUSE", 3600)
-    monkeypatch.setattr("pseudocron.stores.listener.SHORTEST_PAUSE", 3600)
+    monkeypatch.setattr("pseudocron.stores.notifications.LONGEST_PAUSE", 3600)
+    monkeypatch.setattr("pseudocron.stores.notifications.SHORTEST_PAUSE", 3600)
     producer.runtime.notifier.notify()  # the listener takes up the new pause
     looks = site.looks
     wait_for(lambda: site.looks > looks)

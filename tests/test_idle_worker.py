@@ -5,8 +5,7 @@ import signal
 import pytest
 
 from pseudocron import PseudoCron
-from pseudocron.engine.leases import read_lease
-from pseudocron.engine.snapshot import Snapshot
+from pseudocron.jobs.snapshot import Snapshot, read_lease
 from pseudocron.model.record import SECOND
 from tests.support.stores import throwaway
 from tests.support.waiting import wait_for

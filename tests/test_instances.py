@@ -13,8 +13,9 @@ from flask import Flask, current_app, request, url_for
 from werkzeug.middleware.proxy_fix import ProxyFix
 from werkzeug.test import Client
 
-from pseudocron import PseudoCron, add_task_to_queue, get_option, hosts, on, update_option
+from pseudocron import PseudoCron, add_task_to_queue, get_option, on, update_option
 from pseudocron.model.errors import InvalidInput, NoInstance, SettingsError
+from pseudocron.site import hosts
 
 
 @pytest.fixture(autouse=True)

@@ -22,9 +22,8 @@ from pseudocron import (
     run_due,
     task,
 )
-from pseudocron.origins import Origins, origins
-from pseudocron.receivers import Signal
-from pseudocron.registry import registry
+from pseudocron.site.registry import Origins, origins, registry
+from pseudocron.site.signals import Signal
 from pseudocron.testing import Harness
 
 

@@ -9,7 +9,7 @@ import pytest
 from sqlalchemy import create_engine
 
 from pseudocron.model.errors import SettingsError
-from pseudocron.settings import ScheduleEntry, Settings, load_settings
+from pseudocron.site.settings import ScheduleEntry, Settings, load_settings
 
 FILE = """\
 threads = 8

@@ -2,11 +2,13 @@
 
 Each chunk is written together with a receipt for its keys. A later run skips those keys, so it neither
 repeats a job nor brings back one that has since run or been deleted. What the target already has wins.
+
+Copying jobs to another store, each in one write with all the records that belong to it.
 """
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -14,25 +16,113 @@ from itertools import islice
 
 import msgspec
 
-from pseudocron.admin.copying_jobs import JobCopies
-from pseudocron.engine import status
-from pseudocron.engine.changes import change_jobs
-from pseudocron.engine.leases import read_lease
-from pseudocron.engine.options import LOCK, TRANSIENT
-from pseudocron.engine.pruning import settle_dependencies
-from pseudocron.engine.snapshot import Snapshot
-from pseudocron.engine.transaction import each_record, transact
-from pseudocron.engine.transitions import Change
-from pseudocron.migration import Migration
+from pseudocron import migration
+from pseudocron.jobs import actions, attachments, dependencies, status, steps, unique
+from pseudocron.jobs.changes import change_jobs
+from pseudocron.jobs.outcomes import Outcome, finish
+from pseudocron.jobs.pruning import settle_dependencies
+from pseudocron.jobs.snapshot import Snapshot, read_lease
+from pseudocron.jobs.transitions import Change, waiting_lane
 from pseudocron.model import lanes
-from pseudocron.model.body import to_body
 from pseudocron.model.errors import InvalidInput, StoreError, WrongState
-from pseudocron.model.ids import digest, new_id, new_rev
-from pseudocron.model.job import KEY
-from pseudocron.model.record import SECOND, Record
+from pseudocron.model.job import KEY, JobData, attempt_keys, read_job
+from pseudocron.model.record import SECOND, Record, digest, new_id, new_rev, to_body
 from pseudocron.runtime import Runtime
-from pseudocron.scheduler import schedule
-from pseudocron.signing import SECRET_KEY
+from pseudocron.schedules import schedule
+from pseudocron.site.signing import SECRET_KEY
+from pseudocron.stores.transaction import Transaction, each_record, transact
+from pseudocron.wordpress.options import LOCK, TRANSIENT
+
+_INTERRUPTED = "Its runner had stopped when the store was copied"
+
+
+def _read(record: Record) -> JobData:
+    try:
+        return read_job(record.body)
+    except msgspec.DecodeError:
+        return JobData("", 0)  # damaged: it goes as it is, and a runner reports it
+
+
+def _own_keys(record: Record, data: JobData) -> list[str]:
+    keys = attempt_keys(record.key, data) + actions.decision_keys(record.key, data)
+    if data.unique:
+        keys.append(unique.tag_key(record.key))
+    return (
+        keys
+        + attachments.log_keys(record.key, data)
+        + [key for key in (data.result_key, data.args_key) if key]
+    )
+
+
+class JobCopies:
+    """Reads what belongs to these jobs from the source once; `write` may then be tried many times."""
+
+    def __init__(self, source: Runtime, records: list[Record], was_copied: Callable[[str], bool]) -> None:
+        store, self._was_copied = source.store, was_copied
+        # A job that is done or cancelled is history, unless a dependant still needs it.
+        jobs = list(zip(records, map(_read, records), strict=True))
+        history = {record.key for record in records if record.lane.startswith((lanes.DONE, lanes.CANCELLED))}
+        parents = [record.key for record, data in jobs if data.dependants and record.key in history]
+        history -= dependencies.still_needed(Transaction(store), parents)
+        self._jobs = [(record, data) for record, data in jobs if record.key not in history]
+        self.records = [record for record, _ in self._jobs]
+        keys = [key for record, data in self._jobs for key in _own_keys(record, data)]
+        keys += [dependencies.parents_key(record.key) for record, data in self._jobs if data.parents]
+        self._source = Transaction(store, store.get(keys).values())
+        self._in_own_lanes: dict[str, list[Record]] = {}  # steps and messages
+        for record, data in self._jobs:
+            names = steps.message_lanes(store, record.key) if data.messages else []
+            if data.steps:
+                names.append(lanes.STEPS + record.key)
+            self._in_own_lanes[record.key] = list(each_record(store, names))
+
+    def write(self, target: Change) -> list[bool]:
+        """For each job, whether it was written."""
+        target.load(record.key for record in self.records)
+        target.load(unique.key_of(data) for _, data in self._jobs if data.unique)
+        written = [target.get(record.key) is None for record in self.records]
+        for (record, data), absent in zip(self._jobs, written, strict=True):
+            if absent:
+                self._write_job(target, record, data)
+        return written
+
+    def _write_job(self, target: Change, record: Record, data: JobData) -> None:
+        if data.slot or data.holds or record.lane.startswith(lanes.BLOCKED):
+            # The target counts its limits afresh.
+            data = msgspec.structs.replace(data, slot="", holds=())
+            blocked = record.lane.startswith(lanes.BLOCKED)
+            lane = waiting_lane(data, record.at, target.now) if blocked else record.lane
+            record = Record(record.key, lane, record.at, to_body(data), record.payload)
+        belongings = filter(None, map(self._source.get, _own_keys(record, data)))
+        for one in (record, *belongings, *self._in_own_lanes[record.key]):
+            target.put(one.key, one.lane, one.at, one.body, one.payload)
+        state = lanes.state_of(record.lane)
+        if (
+            data.unique
+            and state in ("waiting", "running", "review")
+            and not unique.holder_of(target, data, target.now)
+        ):
+            unique.take(target, record.key, data)
+        if data.expires and state in ("waiting", "running"):
+            target.expiries[record.key] = data.expires
+        if data.parents:
+            self._link(target, record.key)
+        if state == "running":
+            # As at a shutdown: uncharged, and into review if it may run at most once.
+            finish(target, record, Outcome("interrupted", data.started, target.now, error=_INTERRUPTED))
+
+    def _link(self, target: Change, child: str) -> None:
+        parents = dependencies.parents_of(self._source, child)
+        target.put(dependencies.parents_key(child), lanes.KEPT, 0, to_body(parents))
+        keys = {parent: dependencies.edge_key(parent, child) for parent in parents}
+        self._source.load(keys.values())
+        for parent, key in keys.items():
+            if edge := self._source.get(key):
+                # A parent that went ahead may have ended there, so a runner must look at it again.
+                ahead = self._was_copied(parent) or target.get(parent) is not None
+                awaited = edge.lane.startswith((lanes.AWAIT_SUCCESS, lanes.AWAIT_END))
+                target.put(key, lanes.NEW_EDGES if ahead and awaited else edge.lane, 0, edge.body)
+
 
 RECEIPTS = "copied"
 UNFINISHED = (
@@ -126,7 +216,7 @@ class Copy:
         if source.is_older:
             self._source = self._scratch_copy()
             source = self._source.store
-        self._source.per_process(Migration).finish()
+        migration.finish(self._source)
         settle_dependencies(self._source)
         self._lanes = [list(source.lanes(prefix)) for prefix in _ORDER]
         return source.count([name for names in self._lanes for name in names], 2**31)
@@ -139,7 +229,8 @@ class Copy:
         original, folder = self._original, self._scratch.enter_context(tempfile.TemporaryDirectory())
         settings = replace(original.settings, store=f"sqlite:///{folder}/store.db")
         copy = Runtime(original.owner, settings, None)
-        copy.quiet, copy.clock = True, lambda: original.now() / SECOND
+        copy.location = str(settings.store)  # so that it is not logged as the place of the site's jobs
+        copy.clock = lambda: original.now() / SECOND
         self._scratch.callback(copy.close)
         # The leases stay behind: their runners are dead, and the copy could not tell that.
         names = iter(original.store.lanes("").keys() - {lanes.RUNNERS})

@@ -1,19 +1,27 @@
-"""Finding and counting jobs for an operator."""
+"""Finding and counting jobs for an operator.
+
+Why a waiting job has not started.
+"""
 
 import re
 import time
+from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
-from pseudocron.admin.display import mask_text
-from pseudocron.engine import decisions, edges, search
-from pseudocron.engine.job import Attempt, Job
-from pseudocron.engine.search import Page, count_jobs, get_job, get_jobs, history
-from pseudocron.engine.transaction import Transaction
+from pseudocron.jobs import actions, dependencies, search
+from pseudocron.jobs.job import Attempt, Job
+from pseudocron.jobs.search import Page, count_jobs, get_job, get_jobs, history
+from pseudocron.jobs.snapshot import LeaseData
 from pseudocron.model import lanes
-from pseudocron.model.ids import digest
-from pseudocron.model.job import job_id
+from pseudocron.model.job import TASK_PREFIX, job_id
+from pseudocron.model.record import FOREVER, SECOND, digest
+from pseudocron.monitor.display import mask_text, plural
+from pseudocron.monitor.reading import Reading
 from pseudocron.runtime import Runtime
+from pseudocron.site.registry import registry
+from pseudocron.stores.transaction import Transaction
 
 __all__ = ["Attempt", "Job", "Page", "count_jobs", "get_job", "get_jobs", "history"]
 
@@ -42,7 +50,7 @@ class ErrorGroup(NamedTuple):
 
 
 def version(job: Job) -> str:
-    return decisions.version(job.record, job.data)
+    return actions.version_of(job.record, job.data)
 
 
 def find(runtime: Runtime, where: Filter, limit: int, cursor: str | None, effort: int | None = None) -> Page:
@@ -119,7 +127,7 @@ def group_by_error(jobs: list[Job]) -> list[ErrorGroup]:
 
 def parents(runtime: Runtime, job: Job, limit: int) -> tuple[list[Job], int]:
     """Up to `limit` of the jobs that it was queued after, those that hold it back first; and their number."""
-    keys = edges.parents_of(Transaction(runtime.store), job.record.key) if job.data.parents else []
+    keys = dependencies.parents_of(Transaction(runtime.store), job.record.key) if job.data.parents else []
     found = get_jobs(runtime, [job_id(key) for key in keys[:1000]]).values()
     order = {"failed": 0, "cancelled": 0, "review": 1, "done": 3}
     return sorted(found, key=lambda one: (order.get(one.state, 2), one.id))[:limit], len(keys)
@@ -127,4 +135,84 @@ def parents(runtime: Runtime, job: Job, limit: int) -> tuple[list[Job], int]:
 
 def dependants(runtime: Runtime, job: Job, limit: int) -> list[Job]:
     """The jobs that were queued after it."""
-    return [child for _, child in search.dependants(runtime, [job.id], edges.EDGE_LANES, limit)]
+    return [child for _, child in search.dependants(runtime, [job.id], dependencies.EDGE_LANES, limit)]
+
+
+_PICK_UP = 5 * SECOND  # a runner that can take a job has done so by then
+
+
+class Reasons:
+    """Answers for many jobs from one reading of the store."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._settings = runtime.settings
+        self._reading = reading = Reading(runtime)
+        self._taken_lately = cache(lambda hook: bool(reading.taken_lately([hook])))
+        self._held = cache(lambda: Counter(job.record.lane for job in reading.running_jobs))
+
+    def of(self, job: Job) -> str:
+        """Empty if it is not waiting, or waits only for its time."""
+        if job.state != "waiting":
+            return ""
+        if job.data.blockers:
+            verb = "succeed" if job.data.run_if == "done" else "end"
+            return f"Waits for {plural(job.data.blockers, 'other job')} to {verb}"
+        if (wait := job.waiting_for) and job.record.at > self._reading.now:
+            return f"Sleeps: {wait.name}" if wait.kind == "sleep" else f"Waits for the message {wait.name}"
+        return self._paused(job) or self._unserved(job) or self._limited(job) or self._no_thread(job)
+
+    def _paused(self, job: Job) -> str:
+        paused, name = self._reading.snapshot.paused, job.hook.removeprefix(TASK_PREFIX)
+        if ("hook", name) in paused:
+            return f"The task {name} is paused"
+        return f"The queue {job.queue} is paused" if ("queue", job.queue) in paused else ""
+
+    def _unserved(self, job: Job) -> str:
+        if job.hook not in registry.handlers and not self._taken_lately(job.hook):
+            return "This app has no handler for it, and no other process has run one lately"
+        queues = self._settings.queues
+        if queues and job.queue not in queues and not self._candidates(job):
+            return f"No process serves the queue {job.queue}"
+        return ""
+
+    def _limited(self, job: Job) -> str:
+        if job.record.lane.startswith(lanes.BLOCKED):
+            return "Waits for its turn under the limit for its key"
+        opens = self._reading.snapshot.opens_at(job.hook)
+        if opens <= max(self._reading.now, job.record.at):
+            return ""
+        if opens < FOREVER:
+            return "Held back by its task's rate limit"
+        return "Held back by its task's concurrency limit" if job.record.at <= self._reading.now else ""
+
+    def _no_thread(self, job: Job) -> str:
+        waited = self._reading.now - max(job.record.at, job.data.created)
+        if waited < 0:
+            return ""
+        runners = self._candidates(job)
+        if registry.policy(job.hook).isolate:
+            if sum(one.kind == "process" for one in self._reading.runners) >= self._settings.processes > 0:
+                return "No job process is free"
+            if runners:
+                return "Waits for a job process to start" if waited >= _PICK_UP else ""
+        full = [one for one in runners if self._held()[lanes.RUNNING + one.token] >= max(one.threads, 1)]
+        if full and (full == runners or waited >= _PICK_UP):
+            return "No thread is free"
+        if not runners and self._settings.trigger == "off":
+            return "No worker is running, and visits start no runner"
+        if waited < _PICK_UP:
+            return ""
+        if job.data.suspect:
+            return "Its runner died, and such jobs start one at a time"
+        if any(one.queue == job.queue for one in self._reading.running_jobs):
+            return "Waits behind other jobs of its queue"
+        return f"No live runner is taking it from the queue {job.queue}"
+
+    def _candidates(self, job: Job) -> list[LeaseData]:
+        """The live runners that may serve its queue. A lease does not name its queues."""
+        queues = self._settings.queues
+        runners = [one for one in self._reading.runners if one.kind != "process"]
+        if not queues or job.queue in queues:
+            return runners
+        serving = {one.record.lane for one in self._reading.running_jobs if one.queue == job.queue}
+        return [one for one in runners if one.kind == "worker" or lanes.RUNNING + one.token in serving]

@@ -1,15 +1,23 @@
-"""The state of the whole store, for the dashboard and the CLI, and its upkeep."""
+"""The state of the whole store, for the dashboard and the CLI, and its upkeep.
+
+Pauses of hooks and queues, as an operator lists, sets and lifts them.
+"""
 
 from datetime import datetime
 from typing import NamedTuple
 
-from pseudocron.engine import search
-from pseudocron.engine.leases import read_lease
-from pseudocron.engine.pruning import prune as prune
-from pseudocron.engine.snapshot import Snapshot
+from pseudocron.api import jobs
+from pseudocron.jobs import search
+from pseudocron.jobs.pruning import prune as prune
+from pseudocron.jobs.snapshot import Snapshot, read_lease
 from pseudocron.model import lanes
 from pseudocron.model.checks import to_datetime
+from pseudocron.model.errors import WrongState
+from pseudocron.model.job import TASK_PREFIX
+from pseudocron.runner.stats import Point as Point
+from pseudocron.runner.stats import series as series
 from pseudocron.runtime import Runtime
+from pseudocron.site.registry import registry
 
 COUNT_CAP = 100_000
 
@@ -48,3 +56,50 @@ def runners(runtime: Runtime) -> list[LiveRunner]:
         )
         for one in sorted(found, key=lambda one: one.started)
     ]
+
+
+class Pause(NamedTuple):
+    kind: str  # "hook", "queue" or "schedule"
+    name: str  # a task goes by its short name
+
+
+class Reach(NamedTuple):
+    """What the pause of a hook holds back. A task and a hook of the same name are paused together."""
+
+    is_task: bool
+    waiting: int
+    events: int
+    task_schedules: int
+    schedules: list[str]
+
+
+def paused(runtime: Runtime) -> dict[Pause, str]:
+    """The paused hooks and queues, each with a version that differs from one pause of it to the next."""
+    found = sorted(runtime.store.lanes(lanes.PAUSED).items())
+    return {Pause(*lanes.parts(lanes.PAUSED, lane)): str(since) for lane, since in found}
+
+
+def reach(runtime: Runtime, name: str, cap: int) -> Reach:
+    hooks = name, TASK_PREFIX + name
+    definitions = runtime.schedules.definitions
+    return Reach(
+        TASK_PREFIX + name in registry.handlers,
+        search.count_jobs(runtime, "waiting", name=name, limit=cap),
+        runtime.store.count([lanes.name(lanes.EVENTS, hook) for hook in hooks], cap),
+        runtime.store.count([lanes.name(lanes.TASK_SCHEDULES, hook) for hook in hooks], cap),
+        [schedule for schedule, definition in definitions.items() if definition.hook in hooks],
+    )
+
+
+def pause(runtime: Runtime, kind: str, name: str) -> bool:
+    """False if it was paused already."""
+    return jobs.pause(runtime, queue=name) if kind == "queue" else jobs.pause(runtime, name)
+
+
+def resume(runtime: Runtime, kind: str, name: str, version: str | None = None) -> bool:
+    """False if it was not paused. Raises if the pause is not the one of this `version`."""
+    subject = Pause(kind, name.removeprefix(TASK_PREFIX) if kind == "hook" else name)
+    present = paused(runtime).get(subject)
+    if present and version not in (None, present):
+        raise WrongState(f"{name} was resumed and paused again since you looked, so it stays paused")
+    return jobs.resume(runtime, queue=name) if kind == "queue" else jobs.resume(runtime, name)

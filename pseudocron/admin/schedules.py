@@ -5,27 +5,26 @@ from collections.abc import Collection
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
-from pseudocron.admin import pauses
-from pseudocron.engine import search
-from pseudocron.engine.job import Job
-from pseudocron.engine.snapshot import Snapshot, describe
-from pseudocron.engine.transitions import Change
-from pseudocron.migration import Migration
+from pseudocron import migration
+from pseudocron.admin import operations as pauses
+from pseudocron.args.values import decode
+from pseudocron.jobs import search
+from pseudocron.jobs.job import Job
+from pseudocron.jobs.snapshot import Snapshot, describe
+from pseudocron.jobs.transitions import Change
 from pseudocron.model import lanes
 from pseudocron.model.checks import to_datetime, to_zone
 from pseudocron.model.errors import InvalidInput, WrongState
-from pseudocron.model.ids import digest
 from pseudocron.model.job import TASK_PREFIX, job_id
-from pseudocron.model.record import FOREVER, SECOND
-from pseudocron.model.recurrence import Recurrence
-from pseudocron.model.values import decode
-from pseudocron.registry import registry
+from pseudocron.model.record import FOREVER, SECOND, digest
+from pseudocron.recurrence import Recurrence
 from pseudocron.runtime import Runtime
-from pseudocron.scheduler import operations, schedule
-from pseudocron.scheduler.declarations import named_schedules as named_schedules
-from pseudocron.scheduler.declared import DeclaredSchedules, as_declared
-from pseudocron.scheduler.events import seconds as seconds
-from pseudocron.scheduler.schedule import DECLARED, Schedule
+from pseudocron.schedules import operations, schedule
+from pseudocron.schedules.declared import as_declared
+from pseudocron.schedules.declared import named_schedules as named_schedules
+from pseudocron.schedules.events import seconds as seconds
+from pseudocron.schedules.schedule import DECLARED, Schedule
+from pseudocron.site.registry import registry
 
 Kind = Literal["schedule", "task schedule", "event"]
 SCHEDULES: tuple[Kind, ...] = ("schedule", "task schedule")
@@ -88,15 +87,15 @@ def list_schedules(
 
 def _declared(runtime: Runtime, needle: str, end: int | None) -> tuple[list[Schedule], int]:
     if end and not needle:
-        return operations.first_declared(runtime, end)
-    every = operations.list_declared(runtime)
+        return operations.first_declared(runtime.schedules, end)
+    every = operations.list_declared(runtime.schedules)
     found = [one for one in every if needle in f"{one.name}\n{one.data.hook}".lower()]
     return found[:end], len(found)
 
 
 def _events(runtime: Runtime, needle: str, end: int | None) -> tuple[list[Schedule], int]:
     """The first `end` that match, and how many do."""
-    runtime.per_process(Migration).move_events()
+    migration.move_events(runtime)
     return _in_lanes(runtime, lanes.EVENTS, needle, end)
 
 
@@ -119,14 +118,14 @@ def _in_lanes(runtime: Runtime, prefix: str, needle: str, end: int | None) -> tu
 
 def unstored(runtime: Runtime, now: int) -> list[Item]:
     """The declared schedules as they would be in a store made now. Does not use the store."""
-    definitions = runtime.per_process(DeclaredSchedules).definitions
+    definitions = runtime.schedules.definitions
     found = [as_declared(name, None, definition, now) for name, definition in definitions.items()]
     return [_item(runtime, one, now, None, False) for one in sorted(found, key=lambda one: one.at)]
 
 
 def _item(runtime: Runtime, one: Schedule, now: int, last: Job | None, held: bool) -> Item:
     data, paused = one.data, held or one.data.paused
-    orphaned = one.declared and runtime.per_process(DeclaredSchedules).is_orphan(one.name)
+    orphaned = one.declared and runtime.schedules.is_orphan(one.name)
     return Item(
         ref=one.key,
         kind="schedule" if one.declared else "task schedule" if data.rule else "event",
@@ -160,7 +159,7 @@ def _check_definition(found: Schedule, version: str) -> None:
 
 def check(runtime: Runtime, ref: str, version: str) -> Item:
     """A schedule or event as it is now. Raises if it was defined otherwise at this `version`."""
-    found = operations.with_schedule(runtime, ref, lambda _, found: found)
+    found = operations.with_schedule(runtime.schedules, ref, lambda _, found: found)
     _check_definition(found, version)
     snapshot, hook = Snapshot(runtime), found.data.hook
     return _item(runtime, found, snapshot.now, None, snapshot.is_paused(hook, registry.policy(hook).queue))
@@ -169,7 +168,7 @@ def check(runtime: Runtime, ref: str, version: str) -> Item:
 def run_now(runtime: Runtime, ref: str, version: str | None = None) -> Job:
     """Queue one run now, unless it has run since `version`. A single event is used up."""
     if version is None:
-        return Job(runtime, operations.run_now(runtime, ref))
+        return Job(runtime, operations.run_now(runtime.schedules, ref))
 
     def work(change: Change, found: Schedule) -> Job:
         _check_definition(found, version)
@@ -179,11 +178,11 @@ def run_now(runtime: Runtime, ref: str, version: str | None = None) -> Job:
             raise WrongState(f"The schedule {found.name!r} is not declared in this app")
         return Job(runtime, schedule.run_now(change, found))
 
-    return operations.with_schedule(runtime, ref, work)
+    return operations.with_schedule(runtime.schedules, ref, work)
 
 
 def declared_recurrence(runtime: Runtime, name: str) -> Recurrence | None:
-    definition = runtime.per_process(DeclaredSchedules).definitions.get(name)
+    definition = runtime.schedules.definitions.get(name)
     return definition.recurrence if definition else None
 
 
@@ -193,17 +192,17 @@ def is_ready(job: Job | None, now: datetime) -> bool:
 
 def next_run(runtime: Runtime, ref: str) -> Job:
     """A job that can start now: the run that is due, if there is one, so that it does not follow as well."""
-    return Job(runtime, operations.run_now(runtime, ref, use_tick=True))
+    return Job(runtime, operations.run_now(runtime.schedules, ref, use_tick=True))
 
 
 def paused_schedules(runtime: Runtime) -> list[Schedule]:
-    return [one for one in operations.list_declared(runtime) if one.data.paused]
+    return [one for one in operations.list_declared(runtime.schedules) if one.data.paused]
 
 
 def resume_schedules(runtime: Runtime, name: str | None) -> list[str]:
     """Resume the paused schedule of this name, or all of them. Returns their names."""
     found = [one for one in paused_schedules(runtime) if name in (None, one.name)]
-    return [one.name for one in found if operations.set_paused(runtime, one.key, False)]
+    return [one.name for one in found if operations.set_paused(runtime.schedules, one.key, False)]
 
 
 def set_paused(runtime: Runtime, ref: str, paused: bool, pause_version: str | None = None) -> bool:
@@ -211,9 +210,9 @@ def set_paused(runtime: Runtime, ref: str, paused: bool, pause_version: str | No
 
     Resuming lifts no pause that may be meant for other jobs, and raises if such a pause still holds.
     """
-    hook = operations.with_schedule(runtime, ref, lambda _, found: found.data.hook)
+    hook = operations.with_schedule(runtime.schedules, ref, lambda _, found: found.data.hook)
     if ref.startswith((DECLARED, schedule.FOR_TASK)):
-        changed = operations.set_paused(runtime, ref, paused)
+        changed = operations.set_paused(runtime.schedules, ref, paused)
     elif paused:
         changed = pauses.pause(runtime, "hook", hook)
     else:
@@ -228,4 +227,5 @@ def set_paused(runtime: Runtime, ref: str, paused: bool, pause_version: str | No
     return changed
 
 
-delete = operations.delete
+def delete(runtime: Runtime, ref: str) -> None:
+    operations.delete(runtime.schedules, ref)

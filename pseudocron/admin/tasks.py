@@ -3,16 +3,16 @@
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from pseudocron.admin import pauses
-from pseudocron.admin.display import span_words
-from pseudocron.admin.monitor import stats
-from pseudocron.admin.monitor.reading import Reading
+from pseudocron.admin import operations
 from pseudocron.model import lanes
 from pseudocron.model.job import TASK_PREFIX
 from pseudocron.model.policy import UNLIMITED, Policy
 from pseudocron.model.record import SECOND
-from pseudocron.registry import registry
+from pseudocron.monitor.display import span_words
+from pseudocron.monitor.reading import Reading
+from pseudocron.runner import stats
 from pseudocron.runtime import Runtime
+from pseudocron.site.registry import registry
 
 COUNT_CAP = 1000  # a page makes three counts for each task
 _COUNTED = ("waiting", "failed", "review")
@@ -41,7 +41,7 @@ def names() -> set[str]:
 def paused_queue(runtime: Runtime, name: str) -> str | None:
     """The queue of a task or hook, if it is paused."""
     queue = registry.policy(name if name in registry.handlers else TASK_PREFIX + name).queue
-    return queue if pauses.Pause("queue", queue) in pauses.paused(runtime) else None
+    return queue if operations.Pause("queue", queue) in operations.paused(runtime) else None
 
 
 def list_tasks(runtime: Runtime, text: str, limit: int, offset: int) -> tuple[list[TaskSummary], int]:
@@ -55,7 +55,7 @@ def list_tasks(runtime: Runtime, text: str, limit: int, offset: int) -> tuple[li
     running = Counter(job.hook for job in reading.running_jobs)
     named = sorted((hook.removeprefix(TASK_PREFIX), hook) for hook in {*registry.handlers, *stored, *running})
     named = [(name, hook) for name, hook in named if text.lower() in name.lower()]
-    shown, paused = named[offset : offset + limit], pauses.paused(runtime)
+    shown, paused = named[offset : offset + limit], operations.paused(runtime)
     totals, found = stats.totals_of(runtime, [hook for _, hook in shown]), []
     for name, hook in shown:
         policy, outcomes, duration = registry.policy(hook), totals[hook].outcomes, totals[hook].duration
@@ -74,22 +74,21 @@ def list_tasks(runtime: Runtime, text: str, limit: int, offset: int) -> tuple[li
                 failure_rate=failed / (failed + succeeded) if failed + succeeded else None,
                 mean_duration=duration.mean(),
                 usual_duration=duration.bound_of(0.95),
-                pause=paused.get(pauses.Pause("hook", name)),
-                queue_paused=pauses.Pause("queue", policy.queue) in paused,
+                pause=paused.get(operations.Pause("hook", name)),
+                queue_paused=operations.Pause("queue", policy.queue) in paused,
             )
         )
     return found, len(named)
 
 
 def _runs_in(reading: Reading, hook: str, policy: Policy) -> str:
-    moved = policy.isolate is None and hook in reading.snapshot.moved
-    if not (policy.isolate or moved):
+    if not policy.isolate:
         return "threads"
     for lane, until in reading.snapshot.heads.items():
         failed = lane.startswith(lanes.NO_PROCESS) and until > reading.now
         if failed and lanes.parts(lanes.NO_PROCESS, lane)[1] in ("", hook):
             return "threads, since no process could be started"
-    return "processes, to which it has moved for a day" if moved else "processes"
+    return "processes"
 
 
 def _limits(policy: Policy) -> list[str]:

@@ -3,13 +3,12 @@
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from pseudocron.engine import decisions, steps
-from pseudocron.engine.job import Job
-from pseudocron.engine.transaction import Transaction
+from pseudocron.jobs import actions, steps
+from pseudocron.jobs.job import Job, decode_step_result
 from pseudocron.model import lanes
 from pseudocron.model.checks import to_datetime
-from pseudocron.model.values import decode
 from pseudocron.runtime import Runtime
+from pseudocron.stores.transaction import Transaction
 
 LATEST_STEPS = 50
 
@@ -77,7 +76,7 @@ def _decisions(runtime: Runtime, job: Job, *, while_running: bool) -> list[Entry
             one.words[0].upper() + one.words[1:],
             text=one.note,
         )
-        for one in decisions.of_job(Transaction(runtime.store), job.record.key, job.data)
+        for one in actions.decisions_of(Transaction(runtime.store), job.record.key, job.data)
         if (one.state == "running") == while_running
     ]
 
@@ -91,8 +90,10 @@ def _steps(runtime: Runtime, job: Job) -> list[Entry]:
     records = runtime.store.scan([lanes.STEPS + job.record.key], LATEST_STEPS, newest=True)
     found = []
     for record in reversed(records):
-        step = steps.read_step(record.body)
+        if (step := steps.read_step(record.body)).unfinished:
+            continue
+        result = decode_step_result(runtime, step, record.payload)
         title = f"{step.name}, timed out" if step.timed_out else step.name
         at, text = (to_datetime(step.at), "") if step.at else (None, remark)
-        found.append(Entry("step", step.after_attempts, at, title, text=text, result=decode(record.payload)))
+        found.append(Entry("step", step.after_attempts, at, title, text=text, result=result))
     return found

@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 from pseudocron import context
 from pseudocron.api.sessions import AsyncSessionInThread
 from pseudocron.model.errors import StoreError
-from pseudocron.twins import in_own_thread, in_thread, named_after, uninterrupted
+from pseudocron.util.coroutines import in_own_thread, in_thread, named_after, uninterrupted
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")

@@ -1,19 +1,23 @@
-"""Reading jobs, running them, and pausing them."""
+"""Reading jobs, running them and pausing them, and links into the dashboard."""
 
 from collections.abc import Iterable
 from uuid import UUID
 
-from pseudocron import hosts
-from pseudocron.engine import pauses, search
-from pseudocron.engine.job import Job
+from pseudocron.jobs import pauses, search
+from pseudocron.jobs.job import Job
 from pseudocron.model import lanes
-from pseudocron.model.checks import check_int, check_name, nearest
+from pseudocron.model.checks import Span, check_int, check_name, nearest, to_span
 from pseudocron.model.errors import InvalidInput
 from pseudocron.model.job import TASK_PREFIX
 from pseudocron.model.policy import check_queue, check_unique
-from pseudocron.registry import HOOK_LIMIT
+from pseudocron.model.record import SECOND
 from pseudocron.runner.runner import one_off
 from pseudocron.runtime import Runtime
+from pseudocron.site import hosts
+from pseudocron.site.registry import HOOK_LIMIT
+from pseudocron.site.settings import READERS
+from pseudocron.web import tokens
+from pseudocron.web.loopback import PREFIX
 
 
 def get_job(runtime: Runtime, id: str) -> Job | None:
@@ -66,7 +70,7 @@ def find_jobs(
 def run_due(runtime: Runtime, *, queues: Iterable[str] | None = None) -> int:
     """Run everything that is due, and return how many attempts ran: 0 if another runner has the lock."""
     names = None if queues is None else [check_queue(one) for one in _listed(queues)]
-    return one_off(runtime, threads=0 if hosts.threads_freeze({}) else None, queues=names).drain()
+    return one_off(runtime.services, threads=0 if hosts.threads_freeze({}) else None, queues=names).drain()
 
 
 def pause(runtime: Runtime, name: str | None = None, *, queue: str | None = None) -> bool:
@@ -87,3 +91,24 @@ def _set_paused(runtime: Runtime, name: str | None, queue: str | None, paused: b
     return pauses.set_paused(
         runtime, "hook", check_name(name, "name", HOOK_LIMIT).removeprefix(TASK_PREFIX), paused
     )
+
+
+def spawn_cron(runtime: Runtime) -> bool:
+    """Have the site's web processes start a run now, without waiting for it. False if nothing is due."""
+    if not runtime.services.poller.rescue_and_poll(runtime.settings.queues, isolates=False).any:
+        return False
+    runtime.hint.set(0)
+    runtime.notifier.notify()
+    runtime.trigger.nudge()
+    return True
+
+
+def signed_link(runtime: Runtime, purpose: str, base_url: str | None, lifetime: Span) -> str:
+    base = runtime.settings.base_url if base_url is None else READERS["base_url"](base_url, "base_url")
+    token = tokens.issue(runtime, purpose, to_span(lifetime, "expires", zero=False) / SECOND)
+    return f"{(base or '').rstrip('/')}{PREFIX}/{purpose}?token={token}"
+
+
+def dashboard_link(runtime: Runtime, base_url: str | None = None, expires: Span = 900) -> str:
+    """A link that signs in to the dashboard, once. Only a path, if no base URL is known."""
+    return signed_link(runtime, "sign-in", base_url, expires)

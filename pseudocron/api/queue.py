@@ -1,63 +1,29 @@
 """Adding tasks to the queue."""
 
 import inspect
-import logging
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack
-from datetime import datetime
-from functools import lru_cache
-from typing import Any, Literal, TypedDict, Unpack, get_args
-from uuid import UUID
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from typing import Unpack
 
-from pseudocron.actions import apply_filters
 from pseudocron.api import sessions
-from pseudocron.engine import enqueue
-from pseudocron.engine.job import Job
-from pseudocron.model.checks import Span, Time, check_name, nearest, to_span, to_time
-from pseudocron.model.errors import InvalidInput, UnknownHook
-from pseudocron.model.job import KEY, TASK_PREFIX, JobData, RunIf
+from pseudocron.args.values import decode, encode
+from pseudocron.integrations import tracing
+from pseudocron.jobs import enqueue
+from pseudocron.jobs.job import Job
+from pseudocron.jobs.options import JobOptions, apply_options, encode_meta, hook_of, warn_unhandled
+from pseudocron.model.checks import Span, Time, check_name
+from pseudocron.model.errors import InvalidInput, SettingsError
+from pseudocron.model.job import JobData
 from pseudocron.model.policy import (
     DEFAULT,
-    Attempts,
     Policy,
-    PolicyOptions,
-    check_attempts,
-    check_priority,
-    check_queue,
-    check_unique,
-    check_unique_for,
 )
-from pseudocron.model.record import SECOND
-from pseudocron.model.values import decode, encode
-from pseudocron.registry import Function, registry
+from pseudocron.model.record import new_id
 from pseudocron.runtime import Runtime
+from pseudocron.site.actions import apply_filters
+from pseudocron.site.registry import Function, registry
 
 META_FILTER = "job_meta"
-MAX_META = 8000  # bytes; every list of jobs reads it
-_EXCLUSIVE = [("delay", "run_at"), ("session", "on_commit")]
-_EXCLUSIVE += [("debounce", other) for other in ("delay", "run_at", "after", "unique_for")]
-_SURELY_A_TIME = 1e9  # as seconds from now it would be 31 years
-
-Tracer = Callable[[JobData, int], AbstractContextManager[object]]  # wraps an enqueue of so many jobs
-find_tracers: Callable[[], list[Tracer]] = list  # replaced by integrations.tracing
-
-
-class JobOptions(TypedDict, total=False):
-    priority: int | None
-    delay: Span | None
-    run_at: Time | None
-    queue: str | None
-    max_attempts: Attempts | None
-    timeout: Span | None
-    expires: Span | datetime | None
-    unique: str | int | UUID | None
-    after: Job | str | Iterable[Job | str] | None
-    run_if: RunIf | None
-    debounce: Span | tuple[Span, Span] | None
-    meta: Mapping[str, object] | None
-    session: Any
-    unique_for: Span | Literal["forever"] | None
-    on_commit: Any
 
 
 def _spell_out(function: Function) -> Function:
@@ -108,11 +74,6 @@ def check_many(many_args: object) -> Iterable[object]:
     return many_args
 
 
-@lru_cache(maxsize=4096)
-def hook_of(name: str) -> str:
-    return TASK_PREFIX + check_name(name, "a task's name")
-
-
 def add(runtime: Runtime, name: str, payloads: list[str], options: JobOptions) -> list[Job]:
     hook = hook_of(name)
     if registry.aliases:
@@ -124,16 +85,16 @@ def add(runtime: Runtime, name: str, payloads: list[str], options: JobOptions) -
     if data.unique and not data.debounced:
         data.unique_for = data.unique_for or policy.unique_for
     if META_FILTER in registry.handlers:
-        data.meta = _meta(
+        data.meta = encode_meta(
             apply_filters(META_FILTER, decode(data.meta or "{}")), "The job_meta filter's result"
         )
     if not handler:
-        complain(runtime, hook, strict=True)
-    if not (tracers := find_tracers()):
+        warn_unhandled(runtime, hook, strict=True)
+    if not (spans := tracing.sending_spans(data, len(payloads))):
         return _store(runtime, data, policy, payloads, parents, options)
     with ExitStack() as stack:
-        for tracer in tracers:
-            stack.enter_context(tracer(data, len(payloads)))
+        for span in spans:
+            stack.enter_context(span)
         return _store(runtime, data, policy, payloads, parents, options)
 
 
@@ -152,106 +113,40 @@ def _store(
         return sessions.insert_within(runtime, options["session"], data, drafts, parents)
     if options and options.get("on_commit") is not None:
         return sessions.insert_after(runtime, options["on_commit"], data, drafts, parents)
-    if runtime.insert_in_transaction and (jobs := runtime.insert_in_transaction(data, drafts, parents)):
+    if jobs := runtime.insert_in_transaction(data, drafts, parents):
         return jobs
     return sessions.insert_now(runtime, data, drafts, parents)
 
 
-def apply_options(data: JobData, options: JobOptions) -> list[str]:
-    """Check the options and set them on `data`. Returns the keys of the jobs to wait for."""
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    for name in options.keys() - JobOptions.__optional_keys__:
-        if name in PolicyOptions.__optional_keys__:
-            raise InvalidInput(f"{name} is an option of a task and not of one job. Give it to @task or @on")
-        raise InvalidInput(f"Unknown option {name!r}.{nearest(name, JobOptions.__optional_keys__)}")
-    for one, other in _EXCLUSIVE:
-        if one in given and other in given:
-            raise InvalidInput(f"Give {one} or {other}, not both")
-    if "priority" in given:
-        data.priority = check_priority(given["priority"])
-    if "queue" in given:
-        data.queue = check_queue(given["queue"])
-    if "delay" in given:
-        if (delay := to_span(given["delay"], "delay")) > _SURELY_A_TIME * SECOND:
-            raise InvalidInput("delay is over 31 years, and looks like a Unix time. Give a time as run_at=")
-        enqueue.set_due(data, data.created + delay)
-    if "run_at" in given:
-        enqueue.set_due(data, to_time(given["run_at"], "run_at"))
-    if "debounce" in given:
-        _debounce(data, given["debounce"])
-    if "max_attempts" in given:
-        data.max_attempts = check_attempts(given["max_attempts"])
-    if "timeout" in given:
-        data.timeout = to_span(given["timeout"], "timeout", zero=False)
-    if "expires" in given:
-        data.expires = _expiry(given["expires"], data.due or data.created)
-    if "unique" in given:
-        data.unique = check_unique(given["unique"])
-    if "unique_for" in given:
-        if not data.unique:
-            raise InvalidInput("unique_for needs a unique key")
-        data.unique_for = check_unique_for(given["unique_for"])
-    if data.debounced and not data.unique:
-        raise InvalidInput("debounce needs a unique key, which says what is debounced")
-    if "meta" in given:
-        data.meta = _meta(given["meta"], "meta")
-    if "run_if" in given:
-        if given["run_if"] not in get_args(RunIf) or "after" not in given:
-            raise InvalidInput('run_if must be "done", "failed" or "ended", and needs after=')
-        data.run_if = given["run_if"]
-    return _parents(given["after"]) if "after" in given else []
+def publish_task(
+    runtime: Runtime,
+    name: str,
+    args: object = None,
+    *,
+    priority: int | None = None,
+    delay: Span | None = None,
+    run_at: Time | None = None,
+    queue: str | None = None,
+    message_id: str | None = None,
+) -> str:
+    """Send a task through RabbitMQ, and return its message id once the broker has confirmed it.
 
+    Messages with the same `message_id` make one job, so a call that raised `BrokerError` can be repeated.
+    """
+    from pseudocron.integrations.rabbitmq import message  # most sites have no broker
 
-def _debounce(data: JobData, value: object) -> None:
-    wait, *longest = value if isinstance(value, tuple | list) and len(value) == 2 else [value]
-    data.debounced = True
-    enqueue.set_due(data, data.created + to_span(wait, "debounce"))
-    if longest:
-        data.debounce_until = data.created + to_span(longest[0], "debounce's longest wait")
-        if data.debounce_until < data.due:
-            raise InvalidInput("debounce=(wait, longest) needs a longest wait that is no less than the wait")
-
-
-def _meta(value: object, what: str) -> str:
-    if not isinstance(value, Mapping):
-        raise InvalidInput(f"{what} must be a dict, not {type(value).__name__}")
-    text = encode(dict(value), "meta") if value else ""
-    if len(text.encode()) > MAX_META:
-        raise InvalidInput(f"{what} is over {MAX_META:,} bytes as JSON. Put large values in the args")
-    return text
-
-
-def _expiry(value: object, due: int) -> int:
-    if isinstance(value, datetime) or (isinstance(value, int | float) and value > _SURELY_A_TIME):
-        return to_time(value, "expires") or 1
-    return due + to_span(value, "expires", zero=False)
-
-
-def _parents(after: object) -> list[str]:
-    jobs = after if isinstance(after, Iterable) and not isinstance(after, str | bytes) else [after]
-    jobs = [job for job in jobs if not (isinstance(job, Job) and _was_pruned(job))]
-    ids = (job.id if isinstance(job, Job) else check_name(job, "a job id in after=") for job in jobs)
-    return [KEY + job_id for job_id in dict.fromkeys(ids)]
-
-
-def _was_pruned(job: Job) -> bool:
-    """`unique_for` can return a job that succeeded so long ago."""
-    return job.duplicate and job.state == "done" and not job.runtime.store.get([job.record.key])
-
-
-def complain(runtime: Runtime, hook: str, *, strict: bool) -> None:
-    """Say that nothing here handles a hook. With `strict`, that is an error while testing or debugging."""
-    if runtime.settings.produce_only:
-        return
-    strict = strict and bool(runtime.testing or (runtime.app and runtime.app.debug))
-    if not strict and runtime.log.said_lately(f"hook {hook}"):
-        return
-    known = [other.removeprefix(TASK_PREFIX) for other in registry.handlers]
-    name = hook.removeprefix(TASK_PREFIX)
-    advice = f" The handler of {name!r} must be on {hook!r}." if name in known else nearest(name, known)
-    if name in registry.handlers and name.startswith(TASK_PREFIX):
-        advice = f" Queue the task by its own name, {name.removeprefix(TASK_PREFIX)!r}."
-    message = f"Nothing in this process handles {hook!r}.{advice}"
-    if strict:
-        raise UnknownHook(f"{message} If another program runs it, set produce_only=True.")
-    runtime.log.seldom(f"hook {hook}", logging.WARNING, "%s Its jobs wait until something does.", message)
+    if not runtime.settings.broker and not runtime.testing:
+        raise SettingsError("publish_task needs the broker setting, such as amqp://localhost")
+    options = JobOptions(priority=priority, delay=delay, run_at=run_at, queue=queue)
+    hook, body = message.write(name, args, options, runtime.clock)
+    message_id = new_id() if message_id is None else message.check_id(message_id)
+    if hook not in registry.handlers:
+        warn_unhandled(runtime, hook, strict=True)
+    if runtime.settings.broker:
+        runtime.process.publisher.publish(body, message_id)
+    else:  # a test, whose store gets the job as it would from a consumer
+        intake = message.Intake()
+        intake.add(*message.read(body, runtime.now(), None), message_id)
+        intake.commit(runtime.store)
+        runtime.notifier.notify()
+    return message_id

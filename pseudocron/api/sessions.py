@@ -6,15 +6,14 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol, cast
 
-from pseudocron import signals
-from pseudocron.engine import enqueue
-from pseudocron.engine.job import Job
+from pseudocron.jobs import enqueue
+from pseudocron.jobs.job import Job
 from pseudocron.model.errors import InvalidInput, PseudoCronError
 from pseudocron.model.job import JobData
 from pseudocron.model.record import Record
-from pseudocron.runner.signals import SignalSender
 from pseudocron.runtime import Runtime
-from pseudocron.settings import in_memory
+from pseudocron.site import signals
+from pseudocron.site.settings import in_memory
 from pseudocron.stores.protocol import Store
 
 _PENDING = "pseudocron.pending"
@@ -54,9 +53,9 @@ def _announce(runtime: Runtime, jobs: list[Job], cancelled: list[Record]) -> Non
     if signals.job_enqueued.receivers:
         for job in jobs:
             if not job.duplicate:
-                runtime.per_process(SignalSender).send(signals.job_enqueued, inline=True, job=job)
+                runtime.process.reporter.signals.send(signals.job_enqueued, inline=True, job=job)
     if cancelled:
-        signals.jobs_cancelled.send(runtime, jobs=cancelled)
+        runtime.announce_cancelled(cancelled)
 
 
 def insert_within(

@@ -1,23 +1,85 @@
-"""Typed tasks: a function, its hook, and an `enqueue` with the function's own signature."""
+"""Typed tasks: a function, its hook, and an `enqueue` with the function's own signature.
+
+Schedules that are made at run time.
+
+Declaring schedules in code.
+"""
 
 import functools
+import inspect
+import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, tzinfo
+from pathlib import Path
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
+from uuid import UUID
 
-from pseudocron.api import queue, schedules
-from pseudocron.api.arguments import Arguments
+from pseudocron.api import queue
 from pseudocron.api.async_sessions import enqueue_in_thread
-from pseudocron.api.queue import JobOptions
+from pseudocron.api.queue import stored_args
+from pseudocron.args.arguments import Arguments
+from pseudocron.args.signatures import read_signature
+from pseudocron.args.values import as_dict, encode
 from pseudocron.context import current_runtime
-from pseudocron.engine.job import Job
+from pseudocron.jobs.job import Job
+from pseudocron.jobs.options import JobOptions, apply_options, hook_of, warn_unhandled
+from pseudocron.model.checks import check_name, to_datetime
 from pseudocron.model.errors import InvalidInput
-from pseudocron.model.job import JobData
-from pseudocron.model.policy import PolicyOptions, check_policy
-from pseudocron.model.values import as_dict, encode
-from pseudocron.registry import refuse_method, registry
-from pseudocron.twins import twin
+from pseudocron.model.job import TASK_PREFIX, JobData
+from pseudocron.model.policy import PolicyOptions, check_key, check_policy
+from pseudocron.recurrence import crontab, parse, parsing
+from pseudocron.runtime import Runtime
+from pseudocron.schedules import operations
+from pseudocron.schedules.declared import named_schedules
+from pseudocron.site.registry import Declaration, Function, hidden_functions, refuse_method, registry
+from pseudocron.util.coroutines import twin
+
+Key = str | int | UUID
+
+
+def schedule_task(
+    runtime: Runtime,
+    name: str,
+    when: object,
+    args: object = None,
+    *,
+    key: Key,
+    tz: str | tzinfo | None = None,
+) -> datetime:
+    """Run a task with `args` on a schedule, and return when it is next due.
+
+    `when` is what `recurring` takes. A schedule of this task with the same `key` is replaced.
+    """
+    return schedule_encoded(runtime, name, when, encode(stored_args(name, args)), key, tz)
+
+
+def schedule_encoded(
+    runtime: Runtime, name: str, when: object, args: str, key: Key, tz: str | tzinfo | None
+) -> datetime:
+    hook = hook_of(check_name(name, "a task's name"))
+    if isinstance(when, str):
+        zone = runtime.settings.timezone if tz is None and "TZ=" not in when.upper() else tz
+        recurrence = parse(when, zone, named_schedules())
+    else:
+        recurrence = parse(when, tz, {})
+    if recurrence.interval and tz is not None:
+        raise InvalidInput(
+            f"tz has no effect on an interval ({recurrence.words.lower()}), which counts from now. "
+            'For a time of day, give a crontab string such as "0 8 * * *"'
+        )
+    rule = parsing.to_text(when, recurrence)
+    if hook not in registry.handlers:
+        warn_unhandled(runtime, hook, strict=True)
+    return to_datetime(operations.put_for_task(runtime, hook, check_key(key, "key"), rule, args).at)
+
+
+def unschedule_task(runtime: Runtime, name: str, key: Key) -> bool:
+    """Delete a task's schedule, and stop its last run. False if there is none with this key."""
+    return operations.delete_for_task(
+        runtime, hook_of(check_name(name, "a task's name")), check_key(key, "key")
+    )
+
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
@@ -56,15 +118,15 @@ class Task(Generic[Params, Result]):
     def using(self, **options: Unpack[JobOptions]) -> "Task[Params, Result]":
         """The same task, with these options for its `enqueue`."""
         merged = self._options | options
-        if parents := queue.apply_options(JobData(self.name, 0), merged):
+        if parents := apply_options(JobData(self.name, 0), merged):
             merged["after"] = [key.partition(":")[2] for key in parents]  # an iterator would be used up
         return Task(self.function, self.name, self._arguments, merged)
 
-    def enqueue(self, *args: Params.args, **kwargs: Params.kwargs) -> Job:
+    def enqueue(self, *args: Params.args, **kwargs: Params.kwargs) -> Job[Result]:
         payload = encode(self._arguments.by_name(args, kwargs))
         return queue.add(current_runtime(), self.name, [payload], self._options)[0]
 
-    def enqueue_many(self, many_kwargs: Iterable[Mapping[str, Any]]) -> list[Job]:
+    def enqueue_many(self, many_kwargs: Iterable[Mapping[str, Any]]) -> list[Job[Result]]:
         """One job for each mapping of keyword arguments, all or none, in one write."""
         many_args = map(self._checked, queue.check_many(many_kwargs))
         return queue.add_many(current_runtime(), self.name, many_args, self._options)
@@ -73,7 +135,7 @@ class Task(Generic[Params, Result]):
         self,
         when: object,
         *,
-        key: schedules.Key,
+        key: Key,
         tz: str | tzinfo | None = None,
         kwargs: Mapping[str, Any] | None = None,
     ) -> datetime:
@@ -81,18 +143,18 @@ class Task(Generic[Params, Result]):
         if self._options:
             raise InvalidInput("A schedule's runs have the task's own options, so it cannot follow using()")
         args = encode(self._checked(kwargs or {}))
-        return schedules.schedule_encoded(current_runtime(), self.name, when, args, key, tz)
+        return schedule_encoded(current_runtime(), self.name, when, args, key, tz)
 
-    def unschedule(self, key: schedules.Key) -> bool:
+    def unschedule(self, key: Key) -> bool:
         """False if the task has no schedule with this key."""
-        return schedules.unschedule_task(current_runtime(), self.name, key)
+        return unschedule_task(current_runtime(), self.name, key)
 
-    async def aenqueue(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Job:
+    async def aenqueue(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Job[Result]:
         return await enqueue_in_thread(
             self._options, lambda **session: self._with(session).enqueue(*args, **kwargs)
         )
 
-    async def aenqueue_many(self, many_kwargs: Iterable[Mapping[str, Any]]) -> list[Job]:
+    async def aenqueue_many(self, many_kwargs: Iterable[Mapping[str, Any]]) -> list[Job[Result]]:
         return await enqueue_in_thread(
             self._options, lambda **session: self._with(session).enqueue_many(many_kwargs)
         )
@@ -130,8 +192,8 @@ def task(function: Any = None, /, *, name: str | None = None, **options: Unpack[
     refuse_method(function)
     if not callable(function):
         raise InvalidInput('task decorates a function; give a name as @task(name="...")')
-    name = registry.name_task(function) if name is None else name
-    hook, arguments = queue.hook_of(name), Arguments(function, name)
+    name = registry.naming.name_task(function) if name is None else name
+    hook, arguments = hook_of(name), Arguments(function, name)
     if isinstance(key := options.get("concurrency_key"), str):
         options["concurrency_key"] = arguments.reader("concurrency_key", key)
     if isinstance(key := options.get("rate_key"), str):
@@ -148,3 +210,81 @@ def task(function: Any = None, /, *, name: str | None = None, **options: Unpack[
             )
     registry.add(hook, callback, options=options, named=True, signature=arguments)
     return Task(function, name, arguments, {})
+
+
+def _default_name(function: Callable[..., Any]) -> str:
+    module = getattr(function, "__module__", None)
+    if not hasattr(function, "__qualname__") or not module:
+        raise InvalidInput("This callable has no name of its own, so give the schedule one with name=")
+    return f"{_as_a_server_imports(module)}.{function.__qualname__.replace('.<locals>', '')}"
+
+
+def _as_a_server_imports(name: str) -> str:
+    """One name for a module however it was loaded, or each way would keep a schedule of its own."""
+    module = sys.modules.get(name)
+    path = Path(getattr(module, "__file__", None) or name)
+    if module and name in ("__main__", "__mp_main__"):  # the second is multiprocessing's copy of the first
+        return module.__spec__.name if module.__spec__ else path.stem
+    # Beside an __init__.py, the flask command imports web.py as a part of the working directory's package.
+    package, _, own = name.rpartition(".")
+    if os.environ.get("FLASK_RUN_FROM_CLI") and package and path.resolve() == Path.cwd() / f"{own}.py":
+        uses_package = any(other.startswith(f"{package}.") and other != name for other in list(sys.modules))
+        return name if uses_package else own
+    return name
+
+
+def _one_name(hook: str, function: Callable[..., Any]) -> str:
+    """A file that is imported as both `web` and `shop.web` keeps one schedule, under the shorter name."""
+    for other in list(registry.schedules):
+        similar = other.endswith(f".{hook}") or hook.endswith(f".{other}")
+        if similar and (earlier := registry.earlier_selves(other, function)):
+            if len(other) < len(hook):
+                return other
+            del registry.schedules[other]
+            registry.set(other, [one for one in registry.callbacks(other) if one not in earlier])
+    return hook
+
+
+def _check_function(function: Callable[..., Any], hook: str) -> None:
+    refuse_method(function)
+    if not callable(function):
+        raise InvalidInput(f"recurring decorates a function, not {type(function).__name__}")
+    signature, decorated = read_signature(function.function if isinstance(function, Task) else function)
+    try:
+        if not decorated:
+            signature.bind()
+    except TypeError as error:
+        raise InvalidInput(f"The schedule {hook!r} is called with no arguments: {error}") from None
+
+
+def recurring(
+    when: object, tz: str | tzinfo | None = None, name: str | None = None, **options: Unpack[PolicyOptions]
+) -> Callable[[Function], Function]:
+    """Run the decorated function on a schedule, once per tick across all processes.
+
+    `when` is seconds, a timedelta, a schedule's name, a crontab string or an APScheduler trigger. The
+    schedule is stored under `name`, by default the function's dotted name, which is also its hook.
+    """
+    if inspect.isfunction(when):
+        raise InvalidInput('recurring needs to be told when, as in @recurring("hourly")')
+    recurrence = parse(when, tz, named_schedules() if isinstance(when, str) else {})
+    zoneless = when if isinstance(when, str) and tz is None and not recurrence.interval else None
+    if isinstance(when, str) and tz is not None and not recurrence.interval:
+        crontab(when, tz)  # refuses a CRON_TZ= that contradicts tz
+    check_policy(options)
+
+    def declare(function: Function) -> Function:
+        hook = _one_name(_default_name(function), function) if name is None else name
+        hook = check_name(hook, "a schedule's name")
+        if hook in ("wp", "cron_schedules") or hook.startswith(TASK_PREFIX):
+            raise InvalidInput(f"A schedule's name is also its hook, and {hook!r} is a reserved one")
+        _check_function(function, hook)
+        if hook in registry.schedules and not registry.earlier_selves(hook, function):
+            hint = ", or use functools.wraps in their decorator" if hidden_functions(function) else ""
+            raise InvalidInput(f"There is already a schedule named {hook!r}. Give each its own name={hint}")
+        registry.add(hook, function, options=options, named=True)
+        registry.schedules[hook] = Declaration(recurrence, zoneless)
+        registry.version += 1
+        return function
+
+    return declare

@@ -10,11 +10,11 @@ from typing import Any, cast
 
 import click
 
-from pseudocron.admin.display import for_terminal
-from pseudocron.cli.exits import FAILED, INTERRUPTED, NO_STORE, USAGE, Problem
+from pseudocron.cli.output import FAILED, INTERRUPTED, NO_STORE, USAGE, Problem
 from pseudocron.cli.target import target_options
 from pseudocron.model.checks import nearest
 from pseudocron.model.errors import InvalidInput, PseudoCronError, SettingsError, StoreError
+from pseudocron.monitor.display import for_terminal
 
 _MODULES = {
     "status": "overview",
@@ -29,7 +29,7 @@ _MODULES = {
     "resume": "upkeep",
     "prune": "upkeep",
     "copy-store": "upkeep",
-    "backup": "backup",
+    "backup": "upkeep",
     "dashboard-link": "links",
     "ping-url": "links",
     "monitor-token": "links",

@@ -7,17 +7,17 @@ from typing import Any
 import click
 
 from pseudocron.admin import operations, schedules
-from pseudocron.admin.display import plural, time_words
 from pseudocron.admin.schedules import Item, Kind, named_schedules
-from pseudocron.api import events
+from pseudocron.args.values import fingerprint
 from pseudocron.cli.output import Listing, as_text, listing, progress, say
+from pseudocron.cli.schedules import FIELDS, is_due, listed, missing, named, run_here
 from pseudocron.cli.target import target_options, with_runtime
-from pseudocron.cli.timed import FIELDS, is_due, listed, missing, named, run_here
 from pseudocron.cli.values import json_list, moment_at, names_in
 from pseudocron.model.checks import to_datetime, to_time
 from pseudocron.model.errors import WrongState
-from pseudocron.model.values import fingerprint
+from pseudocron.monitor.display import plural, time_words
 from pseudocron.runtime import Runtime
+from pseudocron.wordpress import events
 
 _due_now = click.option("--due-now", is_flag=True, help="Only those that are due.")
 

@@ -9,20 +9,19 @@ from importlib.machinery import SourceFileLoader
 from time import monotonic
 from typing import Any
 
+from pseudocron import context
 from pseudocron.cli.loading import load_runtime
-from pseudocron.cli.logs import logs_on_stderr
-from pseudocron.coroutines import under_gevent
-from pseudocron.engine import isolation
+from pseudocron.cli.running import logs_on_stderr
+from pseudocron.isolation.job_process import JobProcess, report
+from pseudocron.jobs import status
 from pseudocron.model.errors import StoreMissing
 from pseudocron.model.job import TASK_PREFIX, storable
 from pseudocron.model.record import SECOND
-from pseudocron.registry import registry
 from pseudocron.runner.lease import Lease
-from pseudocron.runner.options import Options
-from pseudocron.runner.processes.child import JobProcess, report
-from pseudocron.runner.processes.launcher import Launcher, Role
+from pseudocron.runner.options import Options, Role
 from pseudocron.runtime import Runtime
-from pseudocron.web.trigger import Trigger
+from pseudocron.site.registry import registry
+from pseudocron.util.coroutines import under_gevent
 
 _SERVER_FORMAT = "[%(asctime)s] [%(process)d] [%(levelname)s] %(message)s"
 
@@ -34,7 +33,7 @@ class _WrongApp(Exception):
 def main(orders: dict[str, Any], parent: socket.socket, deadlines: Any) -> None:
     spec = orders["app"]["spec"]
     role = Role(**orders["role"] | {"is_job_process": True, "serves_pages": False})
-    options = Options(1, orders["queues"], orders["linger"], role.horizon, patient=True, on_main_thread=True)
+    options = Options(1, orders["queues"], orders["linger"], role.horizon, patient=True, is_job_process=True)
     options.stop_by = role.stop_by
     try:
         _prepare(orders)
@@ -45,19 +44,18 @@ def main(orders: dict[str, Any], parent: socket.socket, deadlines: Any) -> None:
         lease = _take_lease(runtime, spec, orders)
         if not _has_handlers(runtime, spec, orders):
             # The web workers will try processes for those tasks again, and must not wait for this one.
-            options.stop_by = min(options.stop_by, monotonic() + isolation.NEXT_TRY / SECOND)
+            options.stop_by = min(options.stop_by, monotonic() + status.NEXT_TRY / SECOND)
     except (Exception, SystemExit) as error:
         cause = str(error) if isinstance(error, _WrongApp) else f"could not load {spec!r}: {error}"
         report(parent, error=storable(cause.rstrip("."), 1000))
         sys.exit(1)
-    runtime.per_process(Launcher).role = role
+    runtime.process.launcher.role = role
     with logs_on_stderr(runtime, role.verbose) if role.logs_on_stderr else nullcontext():
-        sys.exit(JobProcess(runtime, lease, options, parent, deadlines).serve())
+        sys.exit(JobProcess(runtime.services, lease, options, parent, deadlines).serve())
 
 
 def _prepare(orders: dict[str, Any]) -> None:
-    Trigger.disabled = True  # an app may call `cron.start()` as it loads
-    Runtime.quiet = True
+    context.in_job_process = True
     if orders["gevent"]:
         import_module("gevent.events").subscribers.append(_decline_patches)
     if log := orders["server_log"]:
@@ -108,10 +106,10 @@ def _take_lease(runtime: Runtime, spec: str, orders: dict[str, Any]) -> Lease:
 
 def _has_handlers(runtime: Runtime, spec: str, orders: dict[str, Any]) -> bool:
     unknown = [hook for hook in orders["hooks"] if hook not in registry.handlers]
-    if missing := tuple(hook for hook in unknown if not registry.import_handler(hook)):
+    if missing := tuple(hook for hook in unknown if not registry.naming.import_handler(hook)):
         names = ", ".join(hook.removeprefix(TASK_PREFIX) for hook in missing[:5])
         reason = f"Loading {spec!r} registers no handler for {names}. Import their module there, or set `app`"
-        isolation.note_no_process(runtime, reason, orders["lease"][2], missing)
+        status.note_no_process(runtime, reason, orders["lease"][2], missing)
     else:
-        isolation.note_process_works(runtime)
+        status.note_process_works(runtime)
     return not missing

@@ -5,13 +5,13 @@ from typing import Any
 
 import click
 
-from pseudocron.admin import access
-from pseudocron.admin.display import span_words
-from pseudocron.api.links import signed_link
+from pseudocron.api.jobs import signed_link
 from pseudocron.cli.output import confirm, note, say
 from pseudocron.cli.target import with_runtime
 from pseudocron.cli.values import span
+from pseudocron.monitor.display import span_words
 from pseudocron.runtime import Runtime
+from pseudocron.web import tokens
 
 _LONGEST = 100 * 365 * 86_400
 
@@ -67,7 +67,7 @@ def ping_url(runtime: Runtime, base_url: str | None, expires: float) -> None:
 @with_runtime(creates=True)
 def monitor_token(runtime: Runtime, expires: float) -> None:
     """Print a token for the health and metrics endpoints."""
-    say(access.issue(runtime, "monitor", expires))
+    say(tokens.issue(runtime, "monitor", expires))
 
 
 @click.command()
@@ -77,6 +77,6 @@ def revoke(runtime: Runtime, yes: bool) -> None:
     """End all dashboard sessions, sign-in links, ping URLs and monitoring tokens."""
     if not yes:
         confirm("End all sessions, sign-in links, ping URLs and monitoring tokens?")
-    access.revoke_all(runtime)
+    tokens.revoke_all(runtime)
     say("Revoked all sessions, sign-in links, ping URLs and monitoring tokens.")
     note("Give your pinger a new `ping-url`, and your monitors a new `monitor-token`.")

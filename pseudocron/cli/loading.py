@@ -15,11 +15,11 @@ from flask import Flask
 from flask.cli import prepare_import
 
 from pseudocron import context
-from pseudocron.admin.display import mask_text
+from pseudocron.args.classes import signature_of
 from pseudocron.cron import PseudoCron
 from pseudocron.model.checks import nearest
 from pseudocron.model.errors import PseudoCronError
-from pseudocron.model.typed.classes import signature_of
+from pseudocron.monitor.display import mask_text
 from pseudocron.runtime import Runtime
 
 _DEFAULTS = ("wsgi.py", "wsgi/__init__.py", "app.py", "app/__init__.py")

@@ -1,4 +1,7 @@
-"""Printing: tables for people, JSON and CSV for programs, and progress on a terminal."""
+"""Printing: tables for people, JSON and CSV for programs, and progress on a terminal.
+
+How a command ends badly.
+"""
 
 import csv
 import json
@@ -14,8 +17,20 @@ from typing import Any, Generic, TypeVar
 
 import click
 
-from pseudocron.admin.display import as_json, for_csv, for_terminal, shorten
 from pseudocron.model.checks import nearest
+from pseudocron.monitor.display import as_json, for_csv, for_terminal, shorten
+
+FAILED = 1
+USAGE = 2
+NO_STORE = 3
+INTERRUPTED = 130
+
+
+class Problem(click.ClickException):
+    def __init__(self, message: str, code: int = FAILED) -> None:
+        super().__init__(message)
+        self.exit_code = code  # type: ignore[misc]
+
 
 Row = TypeVar("Row")
 Command = Callable[..., Any]

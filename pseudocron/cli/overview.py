@@ -4,13 +4,12 @@ from collections.abc import Callable
 
 import click
 
-from pseudocron.admin import jobs, operations, pauses, schedules
-from pseudocron.admin.display import mask_text, plural, time_words
+from pseudocron.admin import jobs, operations, schedules
 from pseudocron.admin.jobs import Attempt
-from pseudocron.admin.monitor import health
-from pseudocron.cli.exits import FAILED
-from pseudocron.cli.output import Listing, listing, print_json, print_table, say, table_or_json
+from pseudocron.cli.output import FAILED, Listing, listing, print_json, print_table, say, table_or_json
 from pseudocron.cli.target import has_code, with_runtime
+from pseudocron.monitor import health
+from pseudocron.monitor.display import mask_text, plural, time_words
 from pseudocron.runtime import Runtime
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
@@ -23,8 +22,12 @@ _COUNT_CAP = 1_000_000
 def status(runtime: Runtime, form: str) -> None:
     """Show health, jobs by state, runners and what is next."""
     counts, now = operations.counts(runtime, _COUNT_CAP), operations.now(runtime)
-    runners, paused, found = operations.runners(runtime), list(pauses.paused(runtime)), health.check(runtime)
-    paused += [pauses.Pause("schedule", one.name) for one in schedules.paused_schedules(runtime)]
+    runners, paused, found = (
+        operations.runners(runtime),
+        list(operations.paused(runtime)),
+        health.check(runtime),
+    )
+    paused += [operations.Pause("schedule", one.name) for one in schedules.paused_schedules(runtime)]
     timed = schedules.list_schedules(runtime, limit=50)
     coming = next((one for one in timed.items if one.next_at and not one.paused and not _gone(one)), None)
     if form == "json":
@@ -76,7 +79,7 @@ def _gone(item: schedules.Item) -> bool:
 def doctor(runtime: Runtime, strict: bool, form: str) -> None:
     """Check that jobs get done, and say what to do if not."""
     if not has_code():
-        pauses.paused(runtime)  # a new app has no store yet, but a missing --store is a mistake
+        operations.paused(runtime)  # a new app has no store yet, but a missing --store is a mistake
     found = health.check(runtime)
     if form == "json":
         findings = [one._asdict() for one in found.findings]

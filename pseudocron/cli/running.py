@@ -1,8 +1,9 @@
-"""run and worker."""
+"""run and worker, and the log of a command that runs jobs."""
 
 import logging
 import os
 import signal
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -10,24 +11,57 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import click
+from flask.logging import default_handler
 
-from pseudocron import signals
-from pseudocron.admin.display import plural
-from pseudocron.admin.monitor.finding import listing
-from pseudocron.admin.monitor.reading import Reading
-from pseudocron.cli.exits import FAILED
-from pseudocron.cli.logs import logs_on_stderr
-from pseudocron.cli.output import note, say
+from pseudocron.attempt.claim import Claim
+from pseudocron.cli.output import FAILED, note, say
 from pseudocron.cli.target import with_runtime
 from pseudocron.cli.values import names_in, span
-from pseudocron.integrations.rabbitmq import start_consumer
+from pseudocron.log import logger
 from pseudocron.model.policy import check_queue
-from pseudocron.registry import registry
-from pseudocron.runner.execution import Execution
+from pseudocron.monitor.display import for_terminal, plural, span_words
+from pseudocron.monitor.reading import Reading, listing
 from pseudocron.runner.options import NEVER
-from pseudocron.runner.processes.launcher import Launcher
 from pseudocron.runner.runner import Runner, Worker, one_off
 from pseudocron.runtime import Runtime
+from pseudocron.site import signals
+from pseudocron.site.registry import registry
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return for_terminal(super().format(record), lines=True)
+
+
+@contextmanager
+def logs_on_stderr(runtime: Runtime, verbose: bool) -> Iterator[None]:
+    """An app that has set up logging keeps its handlers and format."""
+    with ExitStack() as stack:
+        if not logger.level:
+            logger.setLevel(logging.INFO)
+            stack.callback(logger.setLevel, logging.NOTSET)
+        if not logger.hasHandlers():
+            handler = logging.StreamHandler(sys.stderr)
+            handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
+            logger.addHandler(handler)
+            stack.callback(logger.removeHandler, handler)
+            if runtime.app and default_handler in runtime.app.logger.handlers:
+                # It writes to stderr too. Sharing one handler gives each line once.
+                runtime.app.logger.removeHandler(default_handler)
+                runtime.app.logger.addHandler(handler)
+                stack.callback(runtime.app.logger.addHandler, default_handler)
+                stack.callback(runtime.app.logger.removeHandler, handler)
+        if verbose:
+            stack.enter_context(signals.attempts_recorded.connected_to(_log_runs, runtime))
+        yield
+
+
+def _log_runs(runtime: Runtime, claims: list[Claim]) -> None:
+    for one in claims:
+        if one.outcome:
+            words = one.id, one.data.name, one.outcome.kind, span_words(one.outcome.duration)
+            runtime.log(logging.INFO, "Job %s (%s): %s after %s", *words, job=one.log_fields)
+
 
 GRACE = 8  # seconds; Docker kills a process ten seconds after its SIGTERM
 
@@ -61,7 +95,7 @@ def supervised(
     """The first signal stops the runner gracefully, and the second hands its jobs back at once."""
     numbers = signal.SIGTERM, signal.SIGINT
     heard: list[int] = []
-    role = runtime.per_process(Launcher).role
+    role = runtime.process.launcher.role
     role.grace, role.verbose, role.logs_on_stderr = grace, verbose, True
 
     def stop(number: int, _frame: object) -> None:
@@ -103,8 +137,8 @@ def run(
     outcomes: Counter[str] = Counter()
     locks: list[bool] = []
 
-    def tally(_runtime: Runtime, executions: list[Execution]) -> None:
-        outcomes.update(one.outcome.kind for one in executions if one.outcome)
+    def tally(_runtime: Runtime, claims: list[Claim]) -> None:
+        outcomes.update(one.outcome.kind for one in claims if one.outcome)
 
     def tally_ended(_runtime: Runtime, jobs: list[object], outcome: str) -> None:
         if outcome != "lost":
@@ -113,7 +147,9 @@ def run(
     def tally_process(_runtime: Runtime, **facts: Counter[str]) -> None:
         outcomes.update(facts["outcomes"])
 
-    runner = one_off(runtime, threads=threads, queues=queues, budget=NEVER if max_time is None else max_time)
+    runner = one_off(
+        runtime.services, threads=threads, queues=queues, budget=NEVER if max_time is None else max_time
+    )
     with (
         supervised(runtime, runner, grace, verbose),
         signals.attempts_recorded.connected_to(tally, runtime),
@@ -159,7 +195,7 @@ def worker(
     max_jobs: int | None,
 ) -> None:
     """Run jobs and schedules until stopped."""
-    runner, launcher = Worker(runtime, threads=threads, queues=queues), runtime.per_process(Launcher)
+    runner, launcher = Worker(runtime.services, threads=threads, queues=queues), runtime.process.launcher
     launcher.role.max_jobs = max_jobs or 0
     if processes:
         launcher.role.processes, launcher.role.everything = processes, True
@@ -170,6 +206,6 @@ def worker(
         size = f"{processes} process(es)" if processes else f"{runner.options.threads} thread(s)"
         words = os.getpid(), runtime.store.location, size, which
         runtime.log(logging.INFO, "Worker %d started on %s, with %s. Queues: %s", *words)
-        start_consumer(runtime, queues)
+        runtime.process.start_consumer(queues)
         runner.serve()
         runtime.log(logging.INFO, "Worker %d stopped", os.getpid())

@@ -12,9 +12,10 @@ from flask import current_app
 from flask.cli import ScriptInfo, load_dotenv
 from flask.helpers import get_load_dotenv
 
-from pseudocron import context, store_choice
+from pseudocron import context
 from pseudocron.model.errors import StoreMissing
 from pseudocron.runtime import Runtime
+from pseudocron.site import store_choice
 
 _META = "pseudocron."
 
@@ -120,18 +121,21 @@ def _make_writable(runtime: Runtime) -> None:
     runtime.create = True
     if runtime.store_in_use:
         runtime.store.close()
-        del runtime.store
+        runtime.drop_store()
 
 
 def with_runtime(
     *, creates: bool = False, code: bool = False
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Pass the runtime first. Only `creates` lets it make or upgrade a store; `code` needs the app."""
+    """Pass the runtime first. Only a command that `creates` makes a missing store; `code` needs the app.
+
+    The commands with both run jobs, and only they upgrade a store.
+    """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
         def command(**options: Any) -> Any:
-            if (runtime := find_runtime(upgrades=creates)) is None:
+            if (runtime := find_runtime(upgrades=creates and code)) is None:
                 raise click.UsageError(
                     "There is no wsgi.py or app.py here. Give --app module:name, set PSEUDOCRON_APP, "
                     "or give --store URL."

@@ -8,14 +8,12 @@ from typing import Any
 import click
 
 from pseudocron.admin import actions, jobs
-from pseudocron.admin.display import mask, mask_text, plural
-from pseudocron.admin.jobs import Filter, Job
+from pseudocron.admin.jobs import Filter, Job, Reasons
 from pseudocron.admin.timeline import timeline
-from pseudocron.admin.waiting import Reasons
 from pseudocron.api import queue
 from pseudocron.api.jobs import check_states
-from pseudocron.cli.exits import FAILED
 from pseudocron.cli.output import (
+    FAILED,
     Listing,
     confirm,
     listing,
@@ -31,6 +29,7 @@ from pseudocron.cli.target import target_options, with_runtime
 from pseudocron.cli.values import filled, json_value, moment_at, names_in, span
 from pseudocron.model.errors import JobNotFound
 from pseudocron.model.lanes import STATES
+from pseudocron.monitor.display import mask, mask_text, plural
 from pseudocron.runtime import Runtime
 
 _DEFAULT_LIMIT = 50

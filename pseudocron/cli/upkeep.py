@@ -1,30 +1,36 @@
-"""pause, resume, prune and copy-store."""
+"""pause, resume, prune and copy-store.
 
+backup.
+"""
+
+import os
 import sys
+import tempfile
 from contextlib import closing
+from pathlib import Path
 
 import click
 
-from pseudocron.admin import jobs, operations, pauses, schedules, tasks
+from pseudocron.admin import jobs, operations, schedules, tasks
 from pseudocron.admin.copying import Copy
-from pseudocron.admin.display import plural
-from pseudocron.cli.output import note, progress, say
+from pseudocron.cli.output import FAILED, Problem, note, progress, say
 from pseudocron.cli.target import forbid_upgrades, given_namespace, has_code, store_runtime, with_runtime
 from pseudocron.cli.values import span
 from pseudocron.model.checks import nearest
 from pseudocron.model.job import TASK_PREFIX
 from pseudocron.model.record import FOREVER, SECOND
+from pseudocron.monitor.display import plural
 from pseudocron.runtime import Runtime
 
 _name = click.argument("name", required=False)
 _queue = click.option("--queue", metavar="NAME", help="A whole queue, in place of NAME.")
 
 
-def _chosen(name: str | None, queue: str | None) -> pauses.Pause:
+def _chosen(name: str | None, queue: str | None) -> operations.Pause:
     if name is not None and queue is None:
-        return pauses.Pause("hook", name)
+        return operations.Pause("hook", name)
     if queue is not None and name is None:
-        return pauses.Pause("queue", queue)
+        return operations.Pause("queue", queue)
     raise click.UsageError("Give either the NAME of a task, hook or schedule, or --queue.")
 
 
@@ -41,7 +47,7 @@ def pause(runtime: Runtime, name: str | None, queue: str | None) -> None:
     subject = _subject(name, queue)
     say(
         f"Paused {subject}."
-        if pauses.pause(runtime, *_chosen(name, queue))
+        if operations.pause(runtime, *_chosen(name, queue))
         else f"Already paused: {subject}."
     )
     known = tasks.names()
@@ -61,10 +67,10 @@ def resume(runtime: Runtime, name: str | None, queue: str | None, everything: bo
     subject = "" if everything else _subject(name, queue)
     resumed = []
     if everything:
-        for kind, one in pauses.paused(runtime):
-            pauses.resume(runtime, kind, one)
+        for kind, one in operations.paused(runtime):
+            operations.resume(runtime, kind, one)
             resumed.append(f"the {kind} {one}")
-    elif pauses.resume(runtime, *_chosen(name, queue)):
+    elif operations.resume(runtime, *_chosen(name, queue)):
         resumed.append(subject)
     if queue is None:
         resumed += [f"the schedule {one}" for one in schedules.resume_schedules(runtime, name)]
@@ -118,3 +124,24 @@ def copy_store(source: str, target: str, from_namespace: str | None, to_namespac
     for noun, count in copy.kept.items():
         say(f"Kept the target's own version of {plural(count, noun)}.")
     note("FROM still has this work too. Point every site and worker at TO before any of them runs again.")
+
+
+@click.command()
+@click.argument("target", metavar="PATH", type=click.Path(path_type=Path))
+@with_runtime()
+def backup(runtime: Runtime, target: Path) -> None:
+    """Copy a SQLite or file store to a new PATH while the site runs."""
+    if os.path.lexists(target):
+        raise click.UsageError(f"{target} exists already. Name a new file or folder.")
+    runtime.store.read_older_format()
+    try:
+        # The copy gets its name last, so that one which was interrupted cannot pass for a backup.
+        with tempfile.TemporaryDirectory(prefix=".pseudocron-", dir=target.parent) as folder:
+            draft = Path(folder, "backup").absolute()
+            runtime.store.back_up(draft)
+            if hasattr(os, "sync"):
+                os.sync()
+            draft.rename(target)
+    except OSError as error:
+        raise Problem(f"Cannot write {target}: {error.strerror}.", FAILED) from None
+    say(f"Backed up {runtime.store.location} to {target}.")

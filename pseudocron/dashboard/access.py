@@ -1,20 +1,136 @@
-"""Who may come in, and whether a form is their own."""
+"""Who may come in, and whether a form is their own.
 
+The dashboard's cookies.
+
+Asking the host app's `dashboard_auth` callback whether a visitor may come in.
+"""
+
+import copy
 import hmac
+import io
+import logging
 import secrets
 from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Callable
+from wsgiref.types import WSGIEnvironment
 
-from flask import abort, g, redirect, render_template, request
+from flask import Flask, abort, after_this_request, g, redirect, render_template, request
 from flask.typing import ResponseReturnValue
+from werkzeug.exceptions import HTTPException
+from werkzeug.middleware.proxy_fix import ProxyFix
 from werkzeug.wrappers import Response
 
-from pseudocron.admin import access
-from pseudocron.dashboard import cookies
-from pseudocron.dashboard.host import Host
-from pseudocron.dashboard.user import DashboardUser
-from pseudocron.model.callbacks import call_to_end
+from pseudocron.dashboard import DashboardUser
 from pseudocron.model.job import storable
 from pseudocron.runtime import Runtime
+from pseudocron.util.coroutines import call_to_end
+from pseudocron.web import tokens
+from pseudocron.web.middleware import inner_app
+
+
+def read(name: str) -> str:
+    return request.cookies.get(f"pseudocron_{name}", "")
+
+
+def _over_tls() -> bool:
+    # These headers need no trust: a visitor who fakes one only makes their own cookie stricter.
+    proto = request.headers.get("X-Forwarded-Proto", "")
+    forwarded = request.headers.get("Forwarded", "").replace('"', "")
+    return request.is_secure or proto.lower().startswith("https") or "proto=https" in forwarded.lower()
+
+
+def write(name: str, value: str, lifetime: int | None = None) -> str:
+    @after_this_request
+    def send(response: Response) -> Response:
+        # With no path, a browser keeps the cookie to the dashboard's folder, whatever prefix it sees.
+        response.set_cookie(
+            f"pseudocron_{name}",
+            value,
+            lifetime,
+            path=None,
+            secure=_over_tls(),
+            httponly=True,
+            samesite="Lax",
+        )
+        return response
+
+    return value
+
+
+# None: not signed in. A response is the host's own way of saying no, such as a redirect to its login page.
+Answer = DashboardUser | bool | Response | None
+
+
+def _proxy_fix(runtime: Runtime) -> ProxyFix | None:
+    """A ProxyFix that is wrapped inside our middleware, and so never sees the dashboard's requests."""
+    layer: object
+    for layer in runtime.owner, runtime.app and runtime.app.wsgi_app:
+        for _ in range(20):
+            if isinstance(layer, ProxyFix):
+                return layer
+            layer = inner_app(layer)
+    return None
+
+
+class Host:
+    def __init__(self, runtime: Runtime, callback: Callable[[], object]) -> None:
+        self._runtime = runtime
+        self._callback = callback
+        self._app = runtime.app or Flask(__name__, static_folder=None)
+        # Without it, a callback that checks `request.remote_addr` would take every visitor for the proxy.
+        self._fix = copy.copy(_proxy_fix(runtime))
+        if self._fix:
+            self._fix.app = lambda environ, start_response: ()
+
+    def _environ(self) -> WSGIEnvironment:
+        """The request as the host's own views would see it, less the body, which is the dashboard's."""
+        environ = {**request.environ, "wsgi.input": io.BytesIO(), "CONTENT_LENGTH": "0"}
+        if self._fix and "werkzeug.proxy_fix.orig" not in environ:
+            self._fix(environ, lambda *_: lambda _: None)
+        return environ
+
+    def ask(self) -> Answer:
+        try:
+            with self._app.request_context(self._environ()) as context:
+                # A catch-all route must not make the host's hooks treat this as one of its own views.
+                context.request.url_rule = context.request.view_args = None
+                return self._verdict()
+        except Exception as error:
+            self._runtime.log.seldom(
+                "dashboard_auth",
+                logging.ERROR,
+                "dashboard_auth failed, so the visitor was refused",
+                error=error,
+            )
+            return False
+
+    def _verdict(self) -> Answer:
+        app = self._app
+        answer: object
+        try:
+            # Many apps load their user in a before_request hook. One that answers has said no.
+            if (early := app.preprocess_request()) is not None:
+                return app.finalize_request(early)
+            answer = app.ensure_sync(self._callback)()
+        except HTTPException as error:
+            return app.finalize_request(app.handle_user_exception(error))
+        if isinstance(answer, Response | tuple):
+            return app.finalize_request(answer)
+        if answer is None or isinstance(answer, DashboardUser):
+            return answer
+        # Not any truthy value: an anonymous user, an uncalled method and the text "Forbidden" all are.
+        # SQLite and MySQL give a boolean column as 1.
+        if (yes := isinstance(answer, int) and answer == 1) or not answer:
+            return yes
+        self._runtime.log.seldom(
+            "dashboard_auth",
+            logging.WARNING,
+            "dashboard_auth returned a %s, so the visitor was refused. Return True to let one in, "
+            "as in `return bool(user.is_admin)`.",
+            answer.__class__.__name__,  # which sees through a proxy such as current_user
+        )
+        return False
+
 
 SESSION_LIFETIME = 12 * 3600
 _NAME_BYTES = 100  # a session's token holds the name
@@ -57,24 +173,24 @@ class Access:
         g.admitted = True
         return None
 
-    def _signed_link(self) -> access.Token | None:
-        return access.read(self._runtime, "sign-in", request.args.get("token", ""))
+    def _signed_link(self) -> tokens.Token | None:
+        return tokens.read(self._runtime, "sign-in", request.args.get("token", ""))
 
-    def _signed_session(self) -> access.Token | None:
-        return access.read(self._runtime, "session", cookies.read("session"))
+    def _signed_session(self) -> tokens.Token | None:
+        return tokens.read(self._runtime, "session", read("session"))
 
-    def _live_session(self) -> access.Token | None:
+    def _live_session(self) -> tokens.Token | None:
         if (session := self._signed_session()) is None:
             return None
         g.may_see_errors = True  # if the store fails on the next line
-        return session if access.is_live(self._runtime, session) else None
+        return session if tokens.is_live(self._runtime, session) else None
 
     def form_token(self) -> str:
         """Signed, and bound to this browser, so a sibling domain that plants a cookie gains nothing."""
         if "browser" not in g:
-            g.browser = cookies.read("session" if g.session else "browser")
-            g.browser = g.browser or cookies.write("browser", secrets.token_hex(16))
-        return access.mac(self._runtime, "form", g.browser)
+            g.browser = read("session" if g.session else "browser")
+            g.browser = g.browser or write("browser", secrets.token_hex(16))
+        return tokens.mac(self._runtime, "form", g.browser)
 
     def check_form(self) -> None:
         given = request.form.get("csrf", "")
@@ -84,16 +200,16 @@ class Access:
     def sign_in(self) -> ResponseReturnValue:
         """Only the button uses the link up, since chat and mail programs open links to preview them."""
         link = self._signed_link()
-        if link and request.method != "POST" and access.is_live(self._runtime, link):
+        if link and request.method != "POST" and tokens.is_live(self._runtime, link):
             return render_template("sign_in.html")
         if link and request.method == "POST" and not _is_foreign():
             name = request.form.get("name", "").strip().encode()[:_NAME_BYTES]
             # Issued first, so that a revocation that comes after the link is checked ends the session too.
-            session = access.issue(
+            session = tokens.issue(
                 self._runtime, "session", SESSION_LIFETIME, urlsafe_b64encode(name).decode().rstrip("=")
             )
-            if access.spend(self._runtime, link):
-                cookies.write("session", session, SESSION_LIFETIME)
+            if tokens.spend(self._runtime, link):
+                write("session", session, SESSION_LIFETIME)
                 return redirect("./", 303)
         if self._live_session():
             return redirect("./", 303)
@@ -104,8 +220,8 @@ class Access:
     def sign_out(self) -> Response:
         if not g.session:
             abort(400, "You came in by the app's own login, so sign out there.")
-        access.spend(self._runtime, g.session)
-        cookies.write("session", "", 0)
+        tokens.spend(self._runtime, g.session)
+        write("session", "", 0)
         return plain(f"You have signed out.\n\n{_HOW}", 200)
 
 

@@ -13,24 +13,24 @@ from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import HTTPException
 from werkzeug.wrappers import Response
 
-from pseudocron.admin.access import PREFIX
-from pseudocron.admin.monitor import endpoints
 from pseudocron.context import EXTENSION
-from pseudocron.dashboard import job_actions, jobs, layout, overview, schedules, tasks
+from pseudocron.dashboard import jobs, layout, overview, schedules, tasks
 from pseudocron.dashboard.access import Access, plain
 from pseudocron.model.errors import InvalidInput, JobNotFound, StoreError, WrongState
+from pseudocron.monitor import endpoints
 from pseudocron.runtime import Runtime
+from pseudocron.web.loopback import PREFIX
 
 _View = Callable[[Runtime], ResponseReturnValue]
 _PAGES: dict[str, tuple[_View, _View | None]] = {
     "": (overview.show, tasks.change),
     "tasks": (tasks.index, tasks.change),
-    "jobs": (jobs.index, job_actions.change),
-    "job": (jobs.show, job_actions.change),
+    "jobs": (jobs.index, jobs.change),
+    "job": (jobs.show, jobs.change),
     "progress": (jobs.live, None),
-    "bulk": (job_actions.show_bulk, job_actions.continue_bulk),
+    "bulk": (jobs.show_bulk, jobs.continue_bulk),
     "failures": (jobs.failures, None),
-    "review": (jobs.review, job_actions.change),
+    "review": (jobs.review, jobs.change),
     "schedules": (schedules.index, schedules.change),
 }
 _CHECK_THEIR_OWN_TOKEN = ("sign-in", "health", "metrics")

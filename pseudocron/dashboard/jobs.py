@@ -1,18 +1,50 @@
-"""The list of jobs, the review inbox, the failures by error, and a job's own page."""
+"""The list of jobs, the review inbox, the failures by error, and a job's own page.
+
+A job's progress, in words and as a bar.
+
+The forms that act on jobs: on chosen ones, or on all that match a filter.
+"""
 
 from datetime import timedelta
+from typing import NamedTuple
 
-from flask import abort, redirect, render_template, request
+from flask import abort, g, redirect, render_template, request
 from flask.typing import ResponseReturnValue
+from werkzeug.wrappers import Response
 
 from pseudocron.admin import actions, jobs, operations
-from pseudocron.admin.jobs import Filter, Job, Page
+from pseudocron.admin.actions import Report
+from pseudocron.admin.jobs import Filter, Job, Page, Reasons, version
 from pseudocron.admin.timeline import timeline
-from pseudocron.admin.waiting import Reasons
-from pseudocron.dashboard import layout, progress
+from pseudocron.dashboard import layout
 from pseudocron.model import lanes
 from pseudocron.model.errors import JobNotFound
+from pseudocron.monitor.display import mask_text
 from pseudocron.runtime import Runtime
+
+
+class Gauge(NamedTuple):
+    fraction: float | None  # None if the total is unknown
+    words: str
+
+
+def _amount(number: float) -> str:
+    return f"{number:,.2f}".rstrip("0").rstrip(".")
+
+
+def gauge(job: Job) -> Gauge:
+    if not job.progress:
+        return Gauge(None, "No progress reported")
+    done, total, message = job.progress
+    count = f"{_amount(done)} of {_amount(total)}" if total else _amount(done)
+    fraction = min(max(done / total, 0), 1) if total else None
+    return Gauge(fraction, f"{count} · {mask_text(message)}" if message else count)
+
+
+def stage(job: Job) -> str:
+    """Changes whenever a job's page needs more than a new progress bar."""
+    return f"{version(job)}-{job.data.blockers}"
+
 
 PAGE_SIZE = 25
 SEARCH_TIME = 0.05  # seconds after which a search shows what it has, since stores differ tenfold in speed
@@ -74,7 +106,7 @@ def index(runtime: Runtime) -> ResponseReturnValue:
         selected=_ids_in("selected"),
         actions=[one for one, states in actions.STATES.items() if any(job.state in states for job in page)],
         reason=Reasons(runtime).of,
-        gauge=progress.gauge,
+        gauge=gauge,
     )
 
 
@@ -108,8 +140,8 @@ def show(runtime: Runtime) -> str:
         "job.html",
         job=job,
         live=imminent or job.state == "running",
-        stage=progress.stage(job),
-        gauge=progress.gauge(job),
+        stage=stage(job),
+        gauge=gauge(job),
         reason=Reasons(runtime).of(job),
         timeline=timeline(runtime, job),
         parents=parents,
@@ -123,4 +155,69 @@ def live(runtime: Runtime) -> dict[str, object]:
     job_id = request.args.get("id", "")
     job = _found(jobs.get_jobs(runtime, [job_id]).get(job_id))
     reason = Reasons(runtime).of(job) if job.state == "waiting" else ""
-    return {"stage": progress.stage(job), "reason": reason, **progress.gauge(job)._asdict()}
+    return {"stage": stage(job), "reason": reason, **gauge(job)._asdict()}
+
+
+BULK_TIME = 0.5  # seconds of work to a request, so that the page can show progress
+
+
+def change(runtime: Runtime) -> ResponseReturnValue:
+    """Apply `action` to the jobs named by `id`, or begin `matching` on all that the page's filter finds."""
+    form = request.form
+    action = form.get("matching") or form.get("action", "")
+    if action not in actions.STATES:
+        abort(400, "The form names no action that a job has.")
+    if "matching" in form:
+        return redirect(
+            layout.link("bulk", id=actions.begin(runtime, action, chosen_filter(), BULK_TIME).id), 303
+        )
+    versions = {job_id: form.get(f"version-{job_id}", "") for job_id in form.getlist("id")}
+    if not versions:
+        return layout.report(runtime, "Select at least one job first.", ok=False)
+    if not all(versions.values()):
+        abort(400, "That form is out of date. Nothing was changed. Load the page again.")
+    if (action == "delete" or len(versions) > 1) and "confirmed" not in form:
+        found = jobs.get_jobs(runtime, list(versions))
+        chosen = jobs.load_args(runtime, [found[job_id] for job_id in versions if job_id in found])
+        back = layout.here(selected=" ".join(versions) if request.endpoint == "change-jobs" else None)
+        return render_template("confirm_jobs.html", action=action, jobs=chosen, back=back)
+    asked = actions.request(action, g.who, form.get("note", "").strip() or None)
+    report = actions.act(runtime, asked, versions)
+    gone = action == "delete" and report.done and request.endpoint == "change-job"
+    return _report(runtime, report, "jobs" if gone else None)
+
+
+def _report(runtime: Runtime, report: Report, to: str | None) -> Response:
+    sentences = [] if report.handled == report.refused == 1 else [report.outcome]
+    sentences += [f"{reason}." for reason in report.reasons[:1]] + report.caveats
+    return layout.report(runtime, " ".join(sentences), ok=not report.refused and not report.caveats, to=to)
+
+
+def _list_of(where: jobs.Filter) -> str:
+    state = where.states[0] if len(where.states) == 1 else None
+    return layout.link(
+        "jobs", state=state, name=where.name, queue=where.queue, q=where.text, error=where.error
+    )
+
+
+def show_bulk(runtime: Runtime) -> ResponseReturnValue:
+    found = actions.get(runtime, request.args.get("id", ""))
+    if found.finished and found.confirmed:
+        return _report(runtime, found.report, _list_of(found.where))
+    sample = [] if found.confirmed else list(jobs.get_jobs(runtime, found.sample).values())
+    return render_template(
+        "bulk.html",
+        bulk=found,
+        action=found.report.action,
+        jobs=jobs.load_args(runtime, sorted(sample, key=lambda job: found.sample.index(job.id))),
+        back=_list_of(found.where),
+    )
+
+
+def continue_bulk(runtime: Runtime) -> Response:
+    bulk_id = request.args.get("id", "")
+    if "confirmed" in request.form:
+        actions.carry_out(runtime, bulk_id, g.who, BULK_TIME)
+    else:
+        actions.list_more(runtime, bulk_id, BULK_TIME)
+    return redirect(layout.here(), 303)

@@ -1,6 +1,10 @@
-"""What every template and view shares: links, notices, the clock and the filters."""
+"""What every template and view shares: links, notices, the clock and the filters.
+
+Masked beginnings of stored values, at a cost that does not grow with their size.
+"""
 
 import hashlib
+import re
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -9,11 +13,66 @@ from flask import Flask, g, redirect, request
 from itsdangerous import BadData, URLSafeSerializer
 from werkzeug.wrappers import Response
 
-from pseudocron.admin import access, actions, display, jobs, operations
-from pseudocron.admin.display import link as link
-from pseudocron.dashboard import cookies, excerpts
+from pseudocron.admin import actions, jobs, operations
+from pseudocron.admin.jobs import Job
+from pseudocron.dashboard import access as cookies
 from pseudocron.dashboard.access import Access
+from pseudocron.monitor import display
+from pseudocron.monitor.display import for_terminal, mask_text, masked_json, shorten
+from pseudocron.monitor.display import link as link
 from pseudocron.runtime import Runtime
+from pseudocron.web import tokens
+
+# Cut this far beyond what is shown, so that a secret at the edge is still whole when it is masked.
+_MARGIN = 1000
+_LARGE_ARGS = 50_000  # characters; a list does not decode more than this for a one-line preview
+# Control characters, and those that reverse the text after them, which could mislead a reviewer.
+_INVISIBLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def _shown(text: str, limit: int) -> str:
+    return _INVISIBLE.sub(lambda found: for_terminal(found[0]), shorten(text, limit))
+
+
+def text(whole: str, limit: int = 200) -> str:
+    return _shown(mask_text(whole[: limit + _MARGIN]), limit)
+
+
+def args(job: Job, limit: int) -> str:
+    if (size := len(job.encoded_args)) > _LARGE_ARGS:
+        return f"{size // 1000:,} kB of args"
+    return "" if job.encoded_args in ("", "{}", "[]") else value(job.args, limit)
+
+
+def value(whole: object, limit: int = 200, indent: int | None = None) -> str:
+    room = limit + _MARGIN
+
+    def clip(part: object) -> object:
+        nonlocal room
+        room -= 2
+        if isinstance(part, str):
+            kept = shorten(part, limit + _MARGIN)
+            room -= len(kept)
+            return kept
+        if isinstance(part, dict):
+            entries: dict[str, object] = {}
+            for key, one in part.items():
+                if room <= 0:
+                    return entries | {"…": "…"}
+                room -= len(key)
+                entries[key] = clip(one)
+            return entries
+        if isinstance(part, list):
+            items: list[object] = []
+            for one in part:
+                if room <= 0:
+                    return [*items, "…"]
+                items.append(clip(one))
+            return items
+        return part
+
+    return _shown(masked_json(clip(whole), indent=indent), limit)
+
 
 COUNT_CAP = 10_000  # counting costs time, and nobody acts on the difference beyond this
 _MINUTE = timedelta(minutes=1)
@@ -32,7 +91,7 @@ def start() -> int:
 
 
 def _seal(runtime: Runtime) -> URLSafeSerializer:
-    return URLSafeSerializer(access.mac(runtime, "notice", ""))
+    return URLSafeSerializer(tokens.mac(runtime, "notice", ""))
 
 
 def report(runtime: Runtime, text: str, *, ok: bool = True, job: str = "", to: str | None = None) -> Response:
@@ -93,7 +152,7 @@ def install(app: Flask, runtime: Runtime, gate: Access) -> None:
         "actions_for": actions.actions_for,
         "version_of": jobs.version,
         "error_pattern": jobs.error_pattern,
-        "preview": excerpts.args,
+        "preview": args,
     }
     app.jinja_env.filters |= {
         "capped": _capped,
@@ -103,6 +162,6 @@ def install(app: Flask, runtime: Runtime, gate: Access) -> None:
         "span": display.span_words,
         "relative": lambda moment: _roughly(moment, now(runtime)),
         "exact": lambda moment: f"{moment:%Y-%m-%d %H:%M:%S} UTC",
-        "text": excerpts.text,
-        "value": excerpts.value,
+        "text": text,
+        "value": value,
     }

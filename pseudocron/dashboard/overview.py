@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from flask import render_template, request
 
-from pseudocron.admin import operations, pauses
-from pseudocron.admin.display import span_words
-from pseudocron.admin.monitor import health, stats
+from pseudocron.admin import operations
+from pseudocron.admin.operations import Point, series
 from pseudocron.dashboard import layout
+from pseudocron.monitor import health
+from pseudocron.monitor.display import span_words
 from pseudocron.runtime import Runtime
 
 
@@ -42,7 +43,7 @@ class Chart(NamedTuple):
     bars: list[Bar]
 
 
-def _bars(points: list[stats.Point], values: list[float], words: Callable[[float], str]) -> list[Bar]:
+def _bars(points: list[Point], values: list[float], words: Callable[[float], str]) -> list[Bar]:
     peak = max(values)
     return [
         # The smallest value stays visible beside the largest.
@@ -52,7 +53,7 @@ def _bars(points: list[stats.Point], values: list[float], words: Callable[[float
 
 
 def _charts(runtime: Runtime, window: Window) -> list[Chart]:
-    points = stats.series(runtime, window.seconds, window.points)
+    points = series(runtime, window.seconds, window.points)
 
     def counted(title: str, tone: str, caption: str, values: list[float]) -> Chart:
         scale = f"Peak {max(values):,} per {window.period}" if any(values) else ""
@@ -83,5 +84,5 @@ def show(runtime: Runtime) -> str:
         window=window,
         charts=_charts(runtime, window),
         runners=operations.runners(runtime),
-        pauses=pauses.paused(runtime),
+        pauses=operations.paused(runtime),
     )

@@ -3,9 +3,9 @@
 from flask import abort, redirect, render_template, request
 from flask.typing import ResponseReturnValue
 
-from pseudocron.admin import pauses, schedules
+from pseudocron.admin import operations, schedules
+from pseudocron.admin.jobs import Reasons
 from pseudocron.admin.schedules import Item
-from pseudocron.admin.waiting import Reasons
 from pseudocron.dashboard import layout
 from pseudocron.model.errors import InvalidInput, WrongState
 from pseudocron.model.job import TASK_PREFIX
@@ -19,7 +19,7 @@ def index(runtime: Runtime) -> ResponseReturnValue:
     found = schedules.list_schedules(runtime, text=text, limit=PAGE_SIZE, offset=start)
     if start and not found.items:
         return redirect(layout.here(start=None))
-    paused = pauses.paused(runtime)
+    paused = operations.paused(runtime)
     return render_template(
         "schedules.html",
         found=found,
@@ -27,7 +27,9 @@ def index(runtime: Runtime) -> ResponseReturnValue:
         start=start,
         size=PAGE_SIZE,
         reason=Reasons(runtime).of,
-        pause_version=lambda item: paused.get(pauses.Pause("hook", item.hook.removeprefix(TASK_PREFIX)), ""),
+        pause_version=lambda item: paused.get(
+            operations.Pause("hook", item.hook.removeprefix(TASK_PREFIX)), ""
+        ),
     )
 
 
@@ -62,5 +64,5 @@ def _run_now(runtime: Runtime, ref: str, version: str) -> ResponseReturnValue:
 
 
 def _confirmation(runtime: Runtime, action: str, item: Item) -> str:
-    reach = pauses.reach(runtime, item.hook.removeprefix(TASK_PREFIX), layout.COUNT_CAP)
+    reach = operations.reach(runtime, item.hook.removeprefix(TASK_PREFIX), layout.COUNT_CAP)
     return render_template("confirm_schedule.html", action=action, item=item, reach=reach)

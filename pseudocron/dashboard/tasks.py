@@ -3,7 +3,7 @@
 from flask import abort, render_template, request
 from flask.typing import ResponseReturnValue
 
-from pseudocron.admin import pauses, tasks
+from pseudocron.admin import operations, tasks
 from pseudocron.dashboard import layout
 from pseudocron.model.errors import WrongState
 from pseudocron.runtime import Runtime
@@ -24,15 +24,15 @@ def change(runtime: Runtime) -> ResponseReturnValue:
     action, name = form.get("action"), form.get("name", "")
     if action == "pause":
         if "confirmed" not in form:
-            reach = pauses.reach(runtime, name, layout.COUNT_CAP)
+            reach = operations.reach(runtime, name, layout.COUNT_CAP)
             return render_template("confirm_pause.html", name=name, reach=reach)
-        changed = pauses.pause(runtime, "hook", name)
+        changed = operations.pause(runtime, "hook", name)
         return layout.report(runtime, f"Paused {name}." if changed else f"{name} was paused already.")
     if action != "resume":
         abort(400, "The form names no action that a task has.")
     kind = "queue" if form.get("kind") == "queue" else "hook"
     try:
-        changed = pauses.resume(runtime, kind, name, form.get("version", ""))
+        changed = operations.resume(runtime, kind, name, form.get("version", ""))
     except WrongState as error:
         return layout.report(runtime, f"{error}.", ok=False)
     words = f"Resumed {name}." if changed else f"{name} was resumed already."

@@ -5,7 +5,8 @@ from django.core.checks import register
 from django.utils.module_loading import autodiscover_modules
 
 from pseudocron.cron import PseudoCron
-from pseudocron.django import APP, checks, discovery, names
+from pseudocron.django import APP, checks, discovery
+from pseudocron.site.registry import registry
 
 
 class PseudoCronConfig(AppConfig):
@@ -15,7 +16,7 @@ class PseudoCronConfig(AppConfig):
 
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
-        names.install()  # now, since an earlier app's models may import its tasks
+        registry.naming = discovery.DjangoNaming()  # now, since an earlier app's models may import its tasks
 
     def import_models(self) -> None:
         super().import_models()
@@ -23,5 +24,4 @@ class PseudoCronConfig(AppConfig):
 
     def ready(self) -> None:
         autodiscover_modules("tasks")
-        discovery.install()
         register(checks.check_project, "pseudocron")

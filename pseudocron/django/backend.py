@@ -13,11 +13,12 @@ from django.tasks.signals import task_enqueued
 from django.utils import timezone
 
 from pseudocron.api import jobs, queue
+from pseudocron.args.values import encode
 from pseudocron.context import current_runtime
-from pseudocron.django import APP, handlers, results, transactions
+from pseudocron.django import APP, handlers, transactions
+from pseudocron.jobs.options import JobOptions
 from pseudocron.model.errors import InvalidInput
-from pseudocron.model.values import encode
-from pseudocron.registry import registry
+from pseudocron.site.registry import registry
 
 _FIELDS = frozenset(field.name for field in fields(DjangoTask))
 
@@ -51,20 +52,20 @@ class TaskBackend(BaseTaskBackend):
 
     def enqueue(self, task: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.validate_task(task)
-        stored = results.pack(args, kwargs, self.alias)
+        stored = handlers.pack(args, kwargs, self.alias)
         # In Django a higher priority runs first, and here a lower one.
-        options: queue.JobOptions = {"priority": -int(task.priority), "queue": task.queue_name}
+        options: JobOptions = {"priority": -int(task.priority), "queue": task.queue_name}
         if when := task.run_after:
             options["run_at"] = when if timezone.is_aware(when) else timezone.make_aware(when)
         [job] = queue.add(current_runtime(), task.module_path, [encode(stored)], options)
-        result = results.of_job(job, task, stored)
+        result = handlers.of_job(job, task, stored)
         task_enqueued.send(type(self), task_result=result)
         return result
 
     def get_result(self, result_id: str) -> Any:
         job = jobs.get_job(current_runtime(), str(result_id)) or transactions.uncommitted(str(result_id))
         if job is not None and job.name not in handlers.tasks:
-            registry.import_handler(job.hook)
+            registry.naming.import_handler(job.hook)
         if job is None or job.name not in handlers.tasks:
             raise TaskResultDoesNotExist(result_id)
         return handlers.result_of(job, job.args)

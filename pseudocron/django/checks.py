@@ -12,8 +12,7 @@ from django.core import checks
 from pseudocron import context
 from pseudocron.django.project import DjangoRuntime
 from pseudocron.model.errors import InvalidInput, SettingsError
-from pseudocron.scheduler.declared import DeclaredSchedules
-from pseudocron.settings.readers import READERS
+from pseudocron.site.settings import READERS
 
 
 def check_project(**_: object) -> list[Any]:
@@ -26,7 +25,7 @@ def check_project(**_: object) -> list[Any]:
 def _store(runtime: DjangoRuntime) -> Iterator[Any]:
     try:
         runtime.check_address()
-        runtime.per_process(DeclaredSchedules)
+        _ = runtime.schedules  # reads those of the settings file
     except (SettingsError, InvalidInput) as error:
         yield checks.Error(str(error), id="pseudocron.E001")
         return

@@ -1,9 +1,12 @@
-"""Finding the tasks that are outside any `tasks.py`."""
+"""How a Django project's tasks are named, and finding those that are outside any `tasks.py`."""
 
 import logging
+from collections import defaultdict
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 import django
 from django.apps import apps
@@ -13,11 +16,43 @@ from django.utils.module_loading import import_string
 from pseudocron import context
 from pseudocron.log import Log
 from pseudocron.model.job import TASK_PREFIX
-from pseudocron.registry import Handler, registry
+from pseudocron.site.registry import Handler, Naming, registry
 
 
-def install() -> None:
-    registry.import_handler = import_handler
+class DjangoNaming(Naming):
+    """A task is named `label.function`, after its app. The bare name is an alias while only one task has it."""
+
+    def __init__(self) -> None:
+        self._labelled: defaultdict[str, set[str]] = defaultdict(set)  # the hooks that share each bare hook
+
+    def name_task(self, function: Callable[..., Any]) -> str:
+        bare = super().name_task(function)
+        module = getattr(function, "__module__", None) or ""
+        app = apps.get_containing_app_config(module) if apps.apps_ready else None
+        if app is None or not bare:
+            return bare
+        name = f"{app.label}.{bare}"
+        self._labelled[TASK_PREFIX + bare].add(TASK_PREFIX + name)
+        return name
+
+    def after_change(self, hook: str) -> None:
+        if not hook.startswith(TASK_PREFIX):
+            return
+        bare = TASK_PREFIX + hook.removeprefix(TASK_PREFIX).rpartition(".")[2]
+        was_alias = registry.aliases.pop(bare, None)
+        if bare in registry.handlers and (hook == bare or not was_alias):
+            return  # it has a handler of its own
+        owners = [one for one in self._labelled.get(bare, ()) if one in registry.handlers]
+        if len(owners) == 1:
+            registry.aliases[bare] = owners[0]
+            registry.handlers[bare] = registry.handlers[owners[0]]
+        else:  # a guess could run the wrong one
+            registry.handlers.pop(bare, None)
+
+    def import_handler(self, hook: str) -> Handler | None:
+        if apps.ready and hook.startswith(TASK_PREFIX):
+            _import_for(hook.removeprefix(TASK_PREFIX))
+        return registry.handlers.get(hook)
 
 
 def import_site() -> None:
@@ -26,13 +61,6 @@ def import_site() -> None:
         import_string(settings.WSGI_APPLICATION)  # a project with only the line in wsgi.py
     if urls := getattr(settings, "ROOT_URLCONF", ""):
         import_module(urls)  # and with it the views
-
-
-def import_handler(hook: str) -> Handler | None:
-    """For a stored job whose task this process has not imported."""
-    if apps.ready and hook.startswith(TASK_PREFIX):
-        _import_for(hook.removeprefix(TASK_PREFIX))
-    return registry.handlers.get(hook)
 
 
 @cache

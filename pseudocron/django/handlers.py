@@ -1,29 +1,119 @@
-"""Running a `django.tasks` task as a job, and sending Django's signals for it."""
+"""Running a `django.tasks` task as a job, and sending Django's signals for it.
+
+A job as a `django.tasks` result, and a task's arguments as a job's args.
+"""
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from importlib import import_module
 from typing import Any
 
-from django.tasks import Task, TaskContext, task_backends
+from django.conf import settings
+from django.tasks import Task, TaskContext, TaskResult, TaskResultStatus, task_backends
+from django.tasks.base import TaskError
 from django.tasks.exceptions import InvalidTask, InvalidTaskBackend
 from django.tasks.signals import task_finished, task_started
+from django.utils import timezone
+from django.utils.json import normalize_json
 
-from pseudocron import signals
-from pseudocron.api.arguments import POSITIONAL
-from pseudocron.api.queue import hook_of
-from pseudocron.django import results
-from pseudocron.engine.job import Job
-from pseudocron.model.checks import nearest
+from pseudocron.args.arguments import POSITIONAL
+from pseudocron.args.classes import signature_of
+from pseudocron.args.values import encode
+from pseudocron.attempt.current import current_job
+from pseudocron.jobs.job import Attempt, Job
+from pseudocron.jobs.options import hook_of
+from pseudocron.model.checks import nearest, to_datetime
 from pseudocron.model.errors import Fail, InvalidInput
 from pseudocron.model.policy import check_policy
-from pseudocron.model.typed.classes import signature_of
-from pseudocron.model.values import encode
-from pseudocron.registry import registry
-from pseudocron.runner.current import current_job
+from pseudocron.site import signals
+from pseudocron.site.registry import registry
+
+BACKEND = "*backend"  # the stored key for the backend's alias, unless that is "default"
+
+_WORKER = "pseudocron"  # a job does not record which runner took it
+_STATUSES = {
+    "waiting": TaskResultStatus.READY,
+    "review": TaskResultStatus.READY,
+    "running": TaskResultStatus.RUNNING,
+    "done": TaskResultStatus.SUCCESSFUL,
+    "failed": TaskResultStatus.FAILED,
+    "cancelled": TaskResultStatus.FAILED,
+}
+
+
+def as_json(value: object) -> Any:
+    """Django promises a round trip through JSON, in which tuples become lists and keys become strings."""
+    return json.loads(json.dumps(normalize_json(value)))
+
+
+def pack(args: Sequence[Any], kwargs: dict[str, Any], alias: str) -> dict[str, Any]:
+    stored: dict[str, Any] = as_json({POSITIONAL: args, **kwargs} if args else kwargs)
+    return stored if alias == "default" else stored | {BACKEND: alias}
+
+
+def unpack(stored: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    kwargs = {name: value for name, value in stored.items() if name not in (POSITIONAL, BACKEND)}
+    return stored.get(POSITIONAL, []), kwargs
+
+
+def run_after(job: Job) -> datetime | None:
+    return _local(to_datetime(job.data.due)) if job.data.due else None
+
+
+def of_job(job: Job, task: Any, stored: dict[str, Any]) -> Any:
+    args, kwargs = unpack(stored)
+    state = job.state
+    history = job.history if job.data.attempt_records else []
+    ended = [one for one in history if one.outcome != "done"]
+    starts = [one.started_at for one in ended if one.started_at]
+    is_unlisted = state in ("running", "done")  # the attempt that `ended` lacks
+    if is_unlisted and job.started_at:
+        starts.append(job.started_at)
+    errors = [_error_of(one) for one in ended if one.outcome in ("error", "lost")]
+    if _STATUSES[state] == TaskResultStatus.FAILED and not errors:
+        kind = "JobCancelled" if state == "cancelled" else "Fail"
+        errors.append(TaskError(exception_class_path=f"pseudocron.{kind}", traceback=job.error or state))
+    result = TaskResult(
+        task=task,
+        id=job.id,
+        status=_STATUSES[state],
+        enqueued_at=_local(job.created_at),
+        started_at=_local(min(starts, default=None)),
+        last_attempted_at=_local(max(starts, default=None)),
+        finished_at=None if state == "review" else _local(job.finished_at),
+        args=args,
+        kwargs=kwargs,
+        backend=stored.get(BACKEND, "default"),
+        errors=errors,
+        worker_ids=[_WORKER] * job.attempts,
+    )
+    if state == "done":
+        object.__setattr__(result, "_return_value", job.result)  # as Django's own backends do
+    return result
+
+
+def _local(moment: datetime | None) -> datetime | None:
+    return moment if moment is None or settings.USE_TZ else timezone.make_naive(moment)
+
+
+def _error_of(attempt: Attempt) -> Any:
+    """A job keeps its errors as text, in which Python names the class."""
+    # For `Fail` and its kin the error is the message alone, and the class is in the traceback.
+    found = re.search(rf"^([\w.<>]+): {re.escape(attempt.error[:100])}", attempt.traceback, re.MULTILINE)
+    if found is None and attempt.traceback:
+        found = re.search(r"^([\w.<>]+)(: |$)", attempt.error, re.MULTILINE)
+    path = found[1] if found else "pseudocron.PseudoCronError"
+    return TaskError(
+        exception_class_path=path if "." in path else f"builtins.{path}",
+        traceback=attempt.traceback or attempt.error,
+    )
+
 
 tasks: dict[str, Any] = {}  # by module path, as they were defined
 declared_options: dict[Callable[..., Any], dict[str, Any]] = {}  # what `@task` was given beyond Django's own
@@ -79,7 +169,7 @@ def _key_reader(task: Any, option: str, key: Any) -> Callable[[dict[str, Any]], 
         raise InvalidInput(f"{option}: it has no argument {key!r}.{nearest(str(key), names)}")
 
     def read(stored: dict[str, Any]) -> object:
-        args, kwargs = results.unpack(stored)
+        args, kwargs = unpack(stored)
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         by_name = bound.arguments | kwargs
@@ -96,14 +186,14 @@ def result_of(job: Job, stored: Any) -> Any:
     as_queued = {
         "priority": -job.priority,
         "queue_name": job.queue,
-        "run_after": results.run_after(job),
-        "backend": stored.get(results.BACKEND, "default"),
+        "run_after": run_after(job),
+        "backend": stored.get(BACKEND, "default"),
     }
     if changed := {name: value for name, value in as_queued.items() if getattr(task, name) != value}:
         # Its queue or backend may have left the settings since, and the job is still owed.
         with suppress(InvalidTask, InvalidTaskBackend):
             task = replace(task, **changed)
-    return results.of_job(job, task, stored)
+    return of_job(job, task, stored)
 
 
 def _run(stored: Any) -> Any:
@@ -120,7 +210,7 @@ def _run(stored: Any) -> Any:
     if value is not None:
         # Django has no state for a success whose result is lost. A retry would only repeat the work.
         try:
-            value = results.as_json(value)
+            value = as_json(value)
             encode(value, "Its return value")
         except InvalidInput as error:
             raise Fail(str(error)) from None

@@ -65,4 +65,4 @@ def _reset() -> None:
     if runtime := context.django_project:
         runtime.clock = runtime.settings.clock
         if runtime.has_temporary_store:
-            del runtime.store
+            runtime.drop_store()

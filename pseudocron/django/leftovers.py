@@ -9,13 +9,14 @@ from typing import Any
 
 import msgspec
 
-from pseudocron import hosts
 from pseudocron.admin.copying import RECEIPTS, UNFINISHED, receipt_mark
-from pseudocron.engine.transaction import each_record
 from pseudocron.model.errors import SettingsError, StoreError, StoreMissing
-from pseudocron.runtime import Runtime, instance_folder
+from pseudocron.runtime import Runtime
+from pseudocron.site import hosts
+from pseudocron.site.site import instance_folder
 from pseudocron.stores import open_store
 from pseudocron.stores.protocol import Store
+from pseudocron.stores.transaction import each_record
 
 
 def refuse(runtime: Runtime, named: Any) -> None:

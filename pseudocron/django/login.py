@@ -10,7 +10,7 @@ from django.http import HttpResponse
 from django.urls import NoReverseMatch, ResolverMatch, is_valid_path, reverse
 from werkzeug.wrappers import Response
 
-from pseudocron.dashboard.user import DashboardUser
+from pseudocron.dashboard import DashboardUser
 
 VIEW = "pseudocron.view_dashboard"
 CHANGE = "pseudocron.change_dashboard"

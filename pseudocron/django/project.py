@@ -4,7 +4,6 @@ import inspect
 import logging
 import sys
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +12,15 @@ from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.utils.module_loading import module_has_submodule
 
-from pseudocron import context, store_choice
-from pseudocron.django import APP, isolation, leftovers, login, transactions
+from pseudocron import context
+from pseudocron.django import APP, isolation, leftovers, transactions
+from pseudocron.jobs.job import Job
 from pseudocron.model.errors import SettingsError
-from pseudocron.runtime import Runtime, instance_folder
-from pseudocron.settings import Settings
-from pseudocron.settings.sources import load_django_settings
+from pseudocron.model.job import JobData
+from pseudocron.model.record import Record
+from pseudocron.runtime import Runtime
+from pseudocron.site.settings import Settings, load_django_settings
+from pseudocron.site.site import instance_folder
 from pseudocron.stores.protocol import Store
 
 _OWN_DATABASE = f"django://{DEFAULT_DB_ALIAS}"
@@ -36,8 +38,12 @@ class DjangoRuntime(Runtime):
         self._test_settings = replace(self._test_settings, trigger="off")
         self.keep_open = False  # while a process that lives on calls one of our commands
         # Not `self.settings`, which is a test's during a test.
-        in_database = str(self._settings.store).startswith("django://")
-        self.insert_in_transaction = partial(transactions.insert, self, in_database)
+        self._in_database = str(self._settings.store).startswith("django://")
+
+    def insert_in_transaction(
+        self, data: JobData, drafts: list[Record], parents: list[str]
+    ) -> list[Job] | None:
+        return transactions.insert(self, self._in_database, data, drafts, parents)
 
     @property
     def testing(self) -> bool:
@@ -48,13 +54,9 @@ class DjangoRuntime(Runtime):
         transactions.commit_for_test_case()
         return super().store
 
-    @store.deleter
-    def store(self) -> None:
-        Runtime.store.fdel(self)  # type: ignore[attr-defined]
-
     def check_address(self) -> None:
         """As `check`, without its log lines, which every management command would repeat."""
-        store_choice.build_store(self, probe=True)
+        self.store_choice.location()
 
     def check_leftovers(self) -> None:
         if apps.is_installed(APP) and not self.testing:
@@ -111,8 +113,14 @@ def _with_defaults(named: Settings) -> Settings:
     if not named.store and connections[DEFAULT_DB_ALIAS].vendor in ("postgresql", "mysql"):
         named = replace(named, store=_OWN_DATABASE)
     if not named.dashboard_auth and apps.is_installed("django.contrib.auth"):
-        named = replace(named, dashboard_auth=login.may_use_dashboard)
+        named = replace(named, dashboard_auth=_may_use_dashboard)
     return named
+
+
+def _may_use_dashboard() -> object:
+    from pseudocron.django.login import may_use_dashboard  # loads Flask, as the dashboard itself does
+
+    return may_use_dashboard()
 
 
 def _check_keywords(runtime: DjangoRuntime, keywords: dict[str, Any]) -> None:

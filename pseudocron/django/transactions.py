@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from django.conf import settings
 from django.db import connections
 
 from pseudocron.api import sessions
-from pseudocron.engine.job import Job
+from pseudocron.frameworks.django import own_blocks
+from pseudocron.jobs.job import Job
 from pseudocron.model.errors import InvalidInput, PseudoCronError
 from pseudocron.model.job import JobData
 from pseudocron.model.record import Record
@@ -27,11 +27,6 @@ from pseudocron.stores.sql.joined import DriverConnection
 
 # A TestCase never commits. These wait for the end of the outermost block that the code under test opened.
 _in_test_case: "list[_Callback]" = []
-
-
-def in_transaction() -> bool:
-    """Whether this thread has an `atomic()` block open on any database. A TestCase's blocks do not count."""
-    return bool(settings.configured and _opened())
 
 
 def insert(
@@ -85,7 +80,7 @@ def forget_test_case() -> None:
 
 
 def _opened() -> list[Any]:
-    return [one for one in connections.all(initialized_only=True) if _own_blocks(one)]
+    return [one for one in connections.all(initialized_only=True) if own_blocks(one)]
 
 
 def _join(stack: ExitStack, runtime: Runtime, connection: Any) -> Store | None:
@@ -174,7 +169,7 @@ class _Action:
 class _Callback:
     def __init__(self, action: _Action, connection: Any) -> None:
         self.action, self.connection = action, connection
-        self.block = _own_blocks(connection)[0]
+        self.block = own_blocks(connection)[0]
         self.called = False
 
     def __call__(self) -> None:
@@ -187,12 +182,7 @@ class _Callback:
             self.action.one_committed()
 
     def block_has_ended(self) -> bool:
-        return self.block not in _own_blocks(self.connection)
-
-
-def _own_blocks(connection: Any) -> list[Any]:
-    """The open `atomic` blocks, less a TestCase's."""
-    return [block for block in connection.atomic_blocks if not block._from_testcase]
+        return self.block not in own_blocks(self.connection)
 
 
 def _is_in_test_case(connection: Any) -> bool:

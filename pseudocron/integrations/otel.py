@@ -7,9 +7,9 @@ from functools import partial
 from opentelemetry import context, propagate, trace
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
+from pseudocron.attempt.claim import Claim
 from pseudocron.integrations.tracing import Headers, OnFailure
 from pseudocron.model.job import JobData
-from pseudocron.runner.execution import Execution
 
 META_KEY = "opentelemetry"
 
@@ -40,10 +40,10 @@ def sending(data: JobData, count: int) -> Iterator[OnFailure]:
 
 
 @contextmanager
-def processing(execution: Execution, headers: Headers) -> Iterator[OnFailure]:
-    data, sent = execution.data, propagate.extract(headers)
+def processing(claim: Claim, headers: Headers) -> Iterator[OnFailure]:
+    data, sent = claim.data, propagate.extract(headers)
     attributes = _attributes("process", data)
-    attributes["messaging.message.id"] = execution.id
+    attributes["messaging.message.id"] = claim.id
     attributes["messaging.pseudocron.attempt"] = data.attempts + 1
     # The conventions ask for a link to the sender. It is the parent too, so that there is one trace.
     sender = trace.get_current_span(sent).get_span_context()

@@ -1,26 +1,28 @@
-"""Failures and check-ins for Sentry. Imported only once the app has imported sentry-sdk."""
+"""Failures, check-ins and spans for Sentry. Imported only once the app has imported sentry-sdk."""
 
 import re
 import time
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import Context
+from dataclasses import dataclass
 from math import ceil
 from typing import TYPE_CHECKING, Any
 
 import sentry_sdk
 from sentry_sdk.crons import capture_checkin
 
-from pseudocron.engine.job import Job
+from pseudocron.attempt.chain import Link
+from pseudocron.attempt.claim import Claim, RunningAttempt
+from pseudocron.integrations.tracing import Headers, OnFailure
+from pseudocron.jobs.job import Job
 from pseudocron.log import job_logger
-from pseudocron.model.errors import (
-    is_failure,
-)
-from pseudocron.model.ids import digest
+from pseudocron.model.errors import is_failure
 from pseudocron.model.job import JobData
-from pseudocron.model.record import SECOND
-from pseudocron.registry import registry
-from pseudocron.runner.execution import Execution
-from pseudocron.scheduler.declared import DeclaredSchedules
+from pseudocron.model.record import SECOND, digest
+from pseudocron.schedules.declared import DeclaredSchedules
+from pseudocron.site import signals
+from pseudocron.site.registry import registry
 
 if TYPE_CHECKING:
     from sentry_sdk.types import Event, Hint, MonitorConfig
@@ -30,12 +32,21 @@ _LONGEST_RUNTIME = 10_080 * _MINUTE  # Sentry refuses more, and with none it all
 _SLUG_LIMIT = 50
 
 
-def watch(execution: Execution) -> AbstractContextManager[object]:
-    return _Watch(execution) if sentry_sdk.is_initialized() else nullcontext()
+def links(schedules: DeclaredSchedules) -> list[Link]:
+    return [_Watching(schedules)] if sentry_sdk.is_initialized() else []
 
 
+@dataclass
+class _Watching:
+    schedules: DeclaredSchedules
+
+    def __call__(self, attempt: RunningAttempt) -> AbstractContextManager[object]:
+        return _Watch(attempt.claim, self.schedules)
+
+
+@signals.job_failed.connect
 def on_failed(_cron: object, job: Job, error: BaseException | None) -> None:
-    """A job that expired, or kept killing its process, raised nothing for `watch` to see."""
+    """A job that expired, or kept killing its process, raised nothing for `_Watch` to see."""
 
     def report() -> None:
         scope = _scope(job.data, {"job_id": job.id, "hook": job.hook, "attempt": job.attempts})
@@ -55,23 +66,23 @@ def _scope(data: JobData, fields: dict[str, Any]) -> sentry_sdk.Scope:
 
 class _Watch:
     # Not a generator: contextmanager assigns to the exception, which a frozen one refuses.
-    def __init__(self, execution: Execution) -> None:
-        self._execution = execution
+    def __init__(self, claim: Claim, schedules: DeclaredSchedules) -> None:
+        self._claim, self._schedules = claim, schedules
         self._reported: BaseException | None = None
         self._check_in: dict[str, Any] = {}
         self._began = time.monotonic()
 
     def __enter__(self) -> None:
-        execution = self._execution
+        claim = self._claim
         # An attempt has a fresh Context, so this scope is new, and it lasts until the failure is logged.
-        _scope(execution.data, execution.fields).add_event_processor(self._process)
-        if execution.data.schedule and execution.runtime.settings.sentry_checkins:
-            self._check_in = _monitor(execution)
+        _scope(claim.data, claim.log_fields).add_event_processor(self._process)
+        if claim.data.schedule and self._schedules.site.settings.sentry_checkins:
+            self._check_in = _monitor(claim, self._schedules)
         if self._check_in:
             self._check_in["check_in_id"] = capture_checkin(status="in_progress", **self._check_in)
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        if error is not None and is_failure(error, self._execution.data.retries):
+        if error is not None and is_failure(error, self._claim.data.retries):
             self._reported = error
             sentry_sdk.capture_exception(error)
         if self._check_in:
@@ -87,7 +98,7 @@ class _Watch:
             and record.exc_info[1] is self._reported
         ):
             return None  # the logging integration's copy
-        event.setdefault("transaction", self._execution.data.name)
+        event.setdefault("transaction", self._claim.data.name)
         # Local variables would give the args away.
         for part in event.get("exception"), event.get("threads"):
             for value in (part or {}).get("values", ()):
@@ -96,9 +107,9 @@ class _Watch:
         return event
 
 
-def _monitor(execution: Execution) -> dict[str, Any]:
+def _monitor(claim: Claim, schedules: DeclaredSchedules) -> dict[str, Any]:
     """What names and describes the schedule's monitor. Empty if it is not to check in."""
-    definition = execution.runtime.per_process(DeclaredSchedules).definitions.get(execution.data.schedule)
+    definition = schedules.definitions.get(claim.data.schedule)
     if definition is None:
         return {}
     interval, cron = definition.recurrence.interval, definition.recurrence.cron
@@ -110,9 +121,9 @@ def _monitor(execution: Execution) -> dict[str, Any]:
     elif cron:
         config = {"schedule": {"type": "crontab", "value": cron[0]}, "timezone": cron[1]}
     if config:
-        timeout = registry.policy(execution.data.hook).timeout or _LONGEST_RUNTIME
+        timeout = registry.policy(claim.data.hook).timeout or _LONGEST_RUNTIME
         config["max_runtime"] = ceil(min(timeout, _LONGEST_RUNTIME) / _MINUTE)
-    return {"monitor_slug": _slug(execution.data.schedule), "monitor_config": config}
+    return {"monitor_slug": _slug(claim.data.schedule), "monitor_config": config}
 
 
 def _slug(name: str) -> str:
@@ -121,3 +132,65 @@ def _slug(name: str) -> str:
     if slug == name and len(slug) <= _SLUG_LIMIT and not slug.isdigit():
         return slug
     return f"{slug[: _SLUG_LIMIT - 7] or 'schedule'}-{digest(name)[:6]}"
+
+
+# What tracing.py asks of each library. The spans have the names that Sentry's view of queues reads.
+
+META_KEY = "sentry"
+
+_HAS_TRANSACTIONS = sentry_sdk.VERSION.startswith("2.")  # version 3 has only spans, and another API for them
+_sdk: Any = sentry_sdk
+
+is_on = sentry_sdk.is_initialized
+
+
+def headers() -> Headers:
+    found = {"sentry-trace": sentry_sdk.get_traceparent(), "baggage": sentry_sdk.get_baggage()}
+    return {name: value for name, value in found.items() if value}
+
+
+@contextmanager
+def sending(data: JobData, _count: int) -> Iterator[OnFailure]:
+    if sentry_sdk.get_current_span() is None:  # a span of its own would be a trace with nothing else in it
+        yield lambda _error: None
+        return
+    op = "queue.publish"
+    if _HAS_TRANSACTIONS:
+        span = _sdk.start_span(op=op, name=data.name)
+    else:
+        span = _sdk.start_span(name=data.name, attributes={"sentry.op": op})
+    with _entered(span, data, {}) as on_failure:
+        yield on_failure
+
+
+@contextmanager
+def processing(claim: Claim, headers: Headers) -> Iterator[OnFailure]:
+    data, op = claim.data, "queue.process"
+    if _HAS_TRANSACTIONS:
+        span = _sdk.start_transaction(_sdk.continue_trace(headers, op=op, name=data.name, source="task"))
+    else:
+        _sdk.continue_trace(headers)
+        attributes = {"sentry.op": op, "sentry.segment.name.source": "task"}
+        span = _sdk.start_span(name=data.name, attributes=attributes, parent_span=None)
+    facts = {"messaging.message.id": claim.id, "messaging.message.retry.count": data.attempts}
+    with _entered(span, data, facts) as on_failure:
+        yield on_failure
+
+
+@contextmanager
+def _entered(span: Any, data: JobData, facts: dict[str, object]) -> Iterator[OnFailure]:
+    def on_failure(_error: BaseException) -> None:
+        if _HAS_TRANSACTIONS:
+            span.set_status("internal_error")
+        else:
+            span.status = "error"
+
+    record = span.set_data if _HAS_TRANSACTIONS else span.set_attribute
+    record("messaging.system", "pseudocron")
+    record("messaging.destination.name", data.name)
+    for name, value in facts.items():
+        record(name, value)
+    if _HAS_TRANSACTIONS:
+        span.set_status("ok")
+    with span:
+        yield on_failure

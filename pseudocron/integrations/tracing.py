@@ -6,20 +6,16 @@ A library's part is imported only once the app has imported that library.
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from typing import Any
 
-from pseudocron import signals
-from pseudocron.api import queue
-from pseudocron.model.errors import (
-    is_failure,
-)
+from pseudocron.args.values import decode, encode
+from pseudocron.attempt.chain import Link
+from pseudocron.attempt.claim import RunningAttempt
+from pseudocron.model.errors import is_failure
 from pseudocron.model.job import JobData
-from pseudocron.model.values import decode, encode
-from pseudocron.runner.execution import Execution
-from pseudocron.runner.perform import Wrapper
-from pseudocron.runtime import Runtime
 
 Headers = dict[str, str]
 OnFailure = Callable[[BaseException], None]
@@ -27,17 +23,20 @@ OnFailure = Callable[[BaseException], None]
 # Each part has `META_KEY`, `is_on()`, `headers()`, and the context managers `sending` and `processing`.
 _PARTS = {
     "opentelemetry.trace": "pseudocron.integrations.otel",
-    "sentry_sdk": "pseudocron.integrations.sentry_tracing",
+    "sentry_sdk": "pseudocron.integrations.sentry",
 }
 _MAX_HEADERS = 2000  # characters, since a visitor can send any baggage
 
 _part = cache(import_module)
 
 
-def subscribe() -> None:
-    """Called once, at import."""
-    signals.runner_started.connect(_add_wrappers)
-    queue.find_tracers = lambda: [partial(_Sending, part) for part in _parts_in_use()]
+def links() -> list[Link]:
+    return [_Processing(part) for part in _parts_in_use()]
+
+
+def sending_spans(data: JobData, count: int) -> list[AbstractContextManager[object]]:
+    """What wraps an enqueue of so many jobs. Entering one adds its headers to `data`."""
+    return [_Sending(part, data, count) for part in _parts_in_use()]
 
 
 def _parts_in_use() -> list[Any]:
@@ -45,15 +44,15 @@ def _parts_in_use() -> list[Any]:
     return [_part(name) for library, name in _PARTS.items() if library in sys.modules and _part(name).is_on()]
 
 
-def _add_wrappers(_runtime: Runtime, wrappers: list[Wrapper]) -> None:
-    # Outermost, so that what other wrappers report belongs to the span.
-    wrappers[:0] = [partial(_processing, part) for part in _parts_in_use()]
+@dataclass
+class _Processing:
+    part: Any
 
-
-def _processing(part: Any, execution: Execution) -> AbstractContextManager[object]:
-    stored = decode(execution.data.meta or "{}").get(part.META_KEY)
-    headers = {key: str(value) for key, value in stored.items()} if isinstance(stored, dict) else {}
-    return _Span(part.processing(execution, headers), execution.data.retries)
+    def __call__(self, attempt: RunningAttempt) -> AbstractContextManager[object]:
+        claim = attempt.claim
+        stored = decode(claim.data.meta or "{}").get(self.part.META_KEY)
+        headers = {key: str(value) for key, value in stored.items()} if isinstance(stored, dict) else {}
+        return _Span(self.part.processing(claim, headers), claim.data.retries)
 
 
 class _Span:

@@ -105,9 +105,34 @@ class StepFailure(JobStopped):
     """A step cannot be taken safely, which fails the job even if it catches the errors of its steps."""
 
 
+class StepUnmatched(JobStopped):
+    """A step may be a new one or a stored one with changed arguments, so a person must say which."""
+
+    def __init__(self, message: str, key: str) -> None:
+        super().__init__(message)
+        self.key = key  # of the stored step
+
+
+STEERING = (Retry, Fail, NeedsReview, JobStopped)  # these say what is to become of a job
+
+
+def leaves(error: BaseException) -> list[BaseException]:
+    """The errors in an exception group, at any depth. For any other error, itself."""
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for one in error.exceptions for leaf in leaves(one)]
+    return [error]
+
+
+def unwrap_steering(error: BaseException) -> BaseException:
+    """A TaskGroup wraps whatever its tasks raise. If all of that steers the job, the first decides."""
+    errors = leaves(error)
+    return errors[0] if all(isinstance(one, STEERING) for one in errors) else error
+
+
 def is_failure(error: BaseException, retries: int) -> bool:
     """Whether an error tracker should hear of what a job raised, after this many `Retry`s."""
+    error = unwrap_steering(error)
     if isinstance(error, Retry):
         return error.limit is not None and retries >= error.limit
-    stops = NeedsReview, JobCancelled, LeaseLost, Interrupted, Suspended, KeyboardInterrupt
+    stops = NeedsReview, StepUnmatched, JobCancelled, LeaseLost, Interrupted, Suspended, KeyboardInterrupt
     return not isinstance(error, stops)

@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import field
 
-from pseudocron.model.body import Body, reader
+from pseudocron.model.record import Body, reader
 
 TASK_PREFIX = "my_execute_task_"
 KEY = "job:"
@@ -23,6 +23,7 @@ OutcomeKind = Literal[
     "interrupted",  # handed back at a shutdown
     "lost",  # its runner died
 ]
+State: TypeAlias = Literal["waiting", "running", "done", "failed", "review", "cancelled"]
 RunIf: TypeAlias = Literal["done", "failed", "ended"]
 Progress: TypeAlias = tuple[float, float | None, str]
 
@@ -80,10 +81,6 @@ class JobData(Body):
     started: int = 0
     ready: int = 0  # when the attempt that succeeded was due
     passed: tuple[str, ...] = ()  # callbacks that a retry skips
-    steps: int = 0  # how many have finished
-    looped_steps: tuple[str, ...] = ()  # names that an attempt has used more than once
-    wait: Wait | None = None  # the sleep or wait_for that it is in
-    messages: int = 0  # how many it has been sent
     logs: tuple[int, ...] = ()  # the attempts that have a log, by their place in its history
     progress: Progress | None = None
     approval: str = ""  # encoded, as is `result`
@@ -92,16 +89,22 @@ class JobData(Body):
     error: str = ""
     cancel: bool = False  # asked of a running job
     at_most_once: bool = field(default=False, name="once")  # started, and only a person may start it again
-
     decisions: int = 0  # how many times it was retried, approved, cancelled and so on
 
-    # Crashes.
+    # Steps and waits.
+    steps: int = 0  # how many have a record
+    unmatched_step: str = ""  # the key of the stored step that it is in review for
+    approved_steps: tuple[str, ...] = ()  # keys of those that a use with other arguments may take
+    wait: Wait | None = None  # the sleep or wait_for that it is in
+    messages: int = 0  # how many it has been sent
+
+    # Crashes and shutdowns.
     suspect: bool = False  # its runner died while holding it
     repeat_suspect: bool = False  # and again, while it ran beside other suspects
     started_as_suspect: bool = field(default=False, name="on_trial")
     deaths: int = 0  # crashes that it was blamed for
     interruptions: int = 0
-    isolated: bool = False  # a thread has failed it, so it runs in a process
+    cut_offs: int = 0  # shutdowns that stopped it in a thread since it last finished a step
     deadline: int = 0  # when the running attempt reaches a hard time limit
 
     @property

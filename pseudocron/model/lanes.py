@@ -4,8 +4,10 @@ Everything that decides what runs next is under `LIVE`, so that one query reads 
 """
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 from urllib.parse import unquote
+
+from pseudocron.model.job import State
 
 LIVE = "live|"
 
@@ -31,7 +33,6 @@ KEY_LIMITS = "live|keylimit|"  # hook, policy; the keys that have blocked jobs; 
 EXPIRIES = "live|expiry"  # at = when a job expires
 NEW_EDGES = "live|edge"  # dependencies that their parents do not know of yet
 RELEASES = "live|news"  # parents whose dependants have yet to be told
-MOVED = "live|moved|"  # hook; at = until when its jobs run in processes
 NO_PROCESS = "live|no-process|"  # a pool of processes, hook or nothing; at = until when none is started
 EVENTS = "live|schedule|"  # hook; at = the next tick
 TASK_SCHEDULES = "live|task-schedule|"  # the same
@@ -57,12 +58,15 @@ OLD_EVENTS = "live|event|"
 OLD_LIMITS = "live|gate|"
 OLD_RELEASES = "live|release"  # apart from ours, which format 1 would take for successes
 
-# A mode is ISOLATED or nothing, and then one of the others for jobs that start one by one after a crash.
-ISOLATED = "isolated,"
+# What 0.2.0 writes when it moves work to job processes. Both are ignored.
+MOVED = "live|moved|"  # hook; at = when the record may be deleted
+MOVED_MODE = "isolated,"  # stands before a lane's mode
+
+# A mode is nothing, or one of these for jobs that start one by one after a crash.
 SUSPECT = "suspect"
 REPEAT_SUSPECT = "repeat-suspect"
 
-STATES = {
+STATES: dict[str, tuple[str, ...]] = {
     "waiting": (READY, DELAYED, BLOCKED, HELD, OLD_WAITING),
     "running": (RUNNING, OLD_RUNNING),
     "done": (DONE,),
@@ -93,9 +97,11 @@ def parts(prefix: str, lane: str) -> list[str]:
 
 def waiting(lane: str) -> Waiting:
     hook, queue, priority, mode = parts("", lane)[-4:]
-    return Waiting(hook, queue, int(priority), mode)
+    return Waiting(hook, queue, int(priority), mode.removeprefix(MOVED_MODE))
 
 
 @lru_cache(maxsize=4096)
-def state_of(lane: str) -> str:
-    return next((state for state, prefixes in STATES.items() if lane.startswith(prefixes)), "waiting")
+def state_of(lane: str) -> State:
+    return cast(
+        State, next((state for state, prefixes in STATES.items() if lane.startswith(prefixes)), "waiting")
+    )

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any, Literal, TypedDict
 from uuid import UUID
 
-from pseudocron.model.callbacks import call_to_end
 from pseudocron.model.checks import Span, check_int, check_name, nearest, to_span
 from pseudocron.model.errors import InvalidInput
 from pseudocron.model.record import FOREVER, SECOND
+from pseudocron.util.coroutines import call_to_end
 
 Attempts = int | float | Literal["forever"]
 Errors = type[BaseException] | tuple[type[BaseException], ...]
@@ -20,6 +20,7 @@ UNLIMITED = 2**31
 FIRST_BACKOFF = 10 * SECOND
 LONGEST_BACKOFF = 6 * 3600 * SECOND
 MAX_DEATHS = 5
+FREE_CUT_OFFS = 3  # after this many shutdowns have stopped a job in a thread, each spends an attempt
 
 
 class PolicyOptions(TypedDict, total=False):
@@ -51,7 +52,8 @@ class Policy:
     retry_on: Errors = BaseException
     timeout: int = 3600 * SECOND
     own_timeout: bool = False  # the task has set it
-    isolate: bool | None = None  # None: in a thread, until that proves wrong
+    isolate: bool = False
+    isolate_is_set: bool = False  # the task has chosen, and so gets no advice
     concurrency: int = 0
     concurrency_key: str | Callable[..., object] | None = None
     rate: tuple[int, int] | None = None
@@ -129,10 +131,10 @@ def _rate(value: object) -> tuple[int, int]:
     return check_int(value[0], "rate's starts", 1, UNLIMITED), to_span(value[1], "rate's span", zero=False)
 
 
-def _isolate(value: object) -> bool | None:
+def _isolate(value: object) -> bool:
     if not isinstance(value, bool | None):
         raise InvalidInput("isolate must be True or False")
-    return value
+    return bool(value)
 
 
 _CHECKS: dict[str, Callable[[Any], object]] = {
@@ -164,4 +166,6 @@ def check_policy(options: Mapping[str, object]) -> dict[str, Any]:
         raise InvalidInput("rate_key needs a rate, such as rate=(100, 60)")
     if "timeout" in checked:
         checked["own_timeout"] = bool(checked["timeout"])
+    if "isolate" in checked:
+        checked["isolate_is_set"] = options["isolate"] is not None
     return checked

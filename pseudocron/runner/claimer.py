@@ -1,31 +1,32 @@
 """Taking jobs from the store in the order of running, and letting them in under their limits."""
 
 from collections import deque
-from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import Context
 from functools import partial
 from itertools import islice, takewhile
+from operator import attrgetter
 from time import monotonic
 
 import msgspec
 
-from pseudocron.engine.admission import Applicant, admit, slots_of
-from pseudocron.engine.limit_records import limits_task
-from pseudocron.engine.limits import Limits
-from pseudocron.engine.snapshot import Opening
-from pseudocron.engine.transitions import Change
+from pseudocron.attempt.chain import Chains
+from pseudocron.attempt.claim import Claim
+from pseudocron.jobs import attachments
+from pseudocron.jobs.limits import Applicant, Limits, admit, limits_task, slots_of
+from pseudocron.jobs.snapshot import DueLane
+from pseudocron.jobs.transitions import Change
 from pseudocron.model import lanes
 from pseudocron.model.errors import Fail
-from pseudocron.model.ids import new_rev
-from pseudocron.model.record import FOREVER, SECOND, Record
-from pseudocron.registry import registry
+from pseudocron.model.job import read_job
+from pseudocron.model.record import FOREVER, SECOND, Record, new_rev
 from pseudocron.runner.completer import Completer
-from pseudocron.runner.execution import Execution
-from pseudocron.runner.executors import Executor
-from pseudocron.runner.executors.threads import STALE
-from pseudocron.runtime import Runtime
-from pseudocron.scheduler import events
+from pseudocron.runner.executors import STALE, Executor
+from pseudocron.schedules import events
+from pseudocron.site.registry import registry
+from pseudocron.site.site import Site
+
+_ORDER = attrgetter("data.priority", "record.at", "record.key")
 
 MAX_BATCH = 256
 MAX_BLOCKED = 1000  # jobs of full concurrency keys that one claim moves out of the way
@@ -33,10 +34,10 @@ SUSPECT_HEAD_START = 0.5  # seconds that a suspect runs before the next may star
 
 
 class Plan:
-    """The openings of one snapshot, as claims use them up."""
+    """The due_lanes of one snapshot, as claims use them up."""
 
-    def __init__(self, openings: list[Opening], now: int, horizon: int, good_for: float = 0.0) -> None:
-        self.openings = deque(openings)
+    def __init__(self, due_lanes: list[DueLane], now: int, horizon: int, good_for: float = 0.0) -> None:
+        self.due_lanes = deque(due_lanes)
         self.now = now
         self.horizon = min(now, horizon)  # for schedules
         self.reusable = good_for > 0  # at the price of exact order among equal priorities
@@ -46,26 +47,24 @@ class Plan:
 
     def drop(self, count: int, *, exhausted: bool) -> None:
         if not exhausted:
-            self.unfinished = self.openings[0].priority
+            self.unfinished = self.due_lanes[0].priority
         for _ in range(count):
-            self.openings.popleft()
+            self.due_lanes.popleft()
 
     @property
     def usable(self) -> bool:
-        if self.unfinished is None or not self.openings:
-            return bool(self.openings)
-        return self.reusable and self.unfinished == self.openings[0].priority
+        if self.unfinished is None or not self.due_lanes:
+            return bool(self.due_lanes)
+        return self.reusable and self.unfinished == self.due_lanes[0].priority
 
 
 class Claimer:
-    def __init__(
-        self, runtime: Runtime, lane: str, completer: Completer, new: Callable[[Record, float], Execution]
-    ) -> None:
-        self._runtime = runtime
+    def __init__(self, site: Site, lane: str, completer: Completer, chains: Chains) -> None:
+        self._site = site
         self._lane = lane
         self._completer = completer
-        self._new = new
-        self._suspects: list[tuple[Execution, float]] = []
+        self._chains = chains
+        self._suspects: list[tuple[Claim, float]] = []
         self._blocked = 0  # how many of the last claim's jobs were turned away
         self.missed = False  # a claim came back empty, as it can while another runner's is under way
         self.found_damage = False
@@ -75,7 +74,7 @@ class Claimer:
         claimed = self.missed = False
         room = executor.free + ahead
         while plan.usable and room > (ahead // 4 if claimed else 0):
-            first = plan.openings[0]
+            first = plan.due_lanes[0]
             if first.kind == lanes.EVENTS:
                 room = min(room, executor.free)  # an event can be unscheduled until a thread is ready for it
             if room <= 0:
@@ -94,17 +93,17 @@ class Claimer:
         """Start one job of each task that has nothing running."""
         busy, tries = {one.data.hook for one in list(self._completer.held) if not one.outcome}, executor.free
         claimed = False
-        for opening in plan.openings:
+        for due_lane in plan.due_lanes:
             if tries <= 0:
                 break
-            if opening.hook not in busy and self._may_start(opening):
-                busy.add(opening.hook)
-                claimed, tries = self._claim_alone(executor, plan, opening, 1) > 0 or claimed, tries - 1
+            if due_lane.hook not in busy and self._may_start(due_lane):
+                busy.add(due_lane.hook)
+                claimed, tries = self._claim_alone(executor, plan, due_lane, 1) > 0 or claimed, tries - 1
         return claimed
 
     def claim_named(self, executor: Executor, plan: Plan, keys: list[str]) -> str:
         """Claim the first of these jobs that may start now. Returns its key, or nothing."""
-        open_lanes = {opening.lane for opening in plan.openings if self._may_start(opening)}
+        open_lanes = {due_lane.lane for due_lane in plan.due_lanes if self._may_start(due_lane)}
 
         def take(change: Change) -> str:
             change.load(keys)
@@ -117,38 +116,38 @@ class Claimer:
 
         key = self._completer.exclusively(take) if executor.free > 0 else ""
         if key:
-            self._start(executor, self._hold(list(self._runtime.store.get([key]).values())), 1)
+            self._start(executor, self._hold(list(self._site.store.get([key]).values())), 1)
         return key
 
-    def _may_start(self, opening: Opening) -> bool:
+    def _may_start(self, due_lane: DueLane) -> bool:
         """Suspects start one by one, so that the next death can be blamed on the right one."""
-        if not opening.suspicion:
+        if not due_lane.suspicion:
             return True
         self._suspects = [entry for entry in self._suspects if entry[0] in self._completer.held]
         return not any(
             monotonic() < since + SUSPECT_HEAD_START
-            or (opening.suspicion == lanes.REPEAT_SUSPECT and execution.data.repeat_suspect)
-            for execution, since in self._suspects
+            or (due_lane.suspicion == lanes.REPEAT_SUSPECT and claim.data.repeat_suspect)
+            for claim, since in self._suspects
         )
 
-    def _claim_alone(self, executor: Executor, plan: Plan, opening: Opening, room: int) -> int:
-        if not self._may_start(opening):
+    def _claim_alone(self, executor: Executor, plan: Plan, due_lane: DueLane, room: int) -> int:
+        if not self._may_start(due_lane):
             return 0
-        policy = registry.policy(opening.hook)
-        if opening.suspicion:
+        policy = registry.policy(due_lane.hook)
+        if due_lane.suspicion:
             room = min(executor.free, 1)
         elif room > 1 and limits_task(policy):
-            limits = Limits(Change(self._runtime.store, plan.now))
-            room = min(room, max(limits.room(opening.hook, policy), 1))  # an admission closes a full limit
-        due = FOREVER if opening.lane.startswith(lanes.READY) else plan.now
+            limits = Limits(Change(self._site.store, plan.now))
+            room = min(room, max(limits.room(due_lane.hook, policy), 1))  # an admission closes a full limit
+        due = FOREVER if due_lane.lane.startswith(lanes.READY) else plan.now
         return (
-            self._claim(executor, [opening], plan.horizon if opening.kind else due, room) if room > 0 else 0
+            self._claim(executor, [due_lane], plan.horizon if due_lane.kind else due, room) if room > 0 else 0
         )
 
     def _claim_group(self, executor: Executor, plan: Plan, room: int, *, exact: bool) -> int:
         """Claim from the first lanes together. Unless `exact`, jobs may pass older ones of another kind."""
-        first = plan.openings[0]
-        alike = takewhile(lambda one: not one.alone and one.kind == first.kind, plan.openings)
+        first = plan.due_lanes[0]
+        alike = takewhile(lambda one: not one.alone and one.kind == first.kind, plan.due_lanes)
         candidates = list(islice(alike, MAX_BATCH))
         if plan.sparse and not first.kind and (group := self._all_that_fit(candidates[:room], room)):
             plan.drop(len(group), exhausted=True)
@@ -159,7 +158,7 @@ class Claimer:
         latest = same[: max(room * 7 // 8, 1) if plan.reusable else room][-1].at
         group = [one for one in same if one.at <= latest]
         due, bounded = plan.horizon if first.kind else plan.now, False
-        following = next(islice(plan.openings, len(group), None), None)
+        following = next(islice(plan.due_lanes, len(group), None), None)
         if following and following.priority == first.priority:
             bounded = plan.reusable or (exact and len(group) == len(same))
             due = min(due, following.at) if bounded else due
@@ -169,97 +168,123 @@ class Claimer:
         plan.sparse = plan.reusable and taken < room // 4
         return taken
 
-    def _all_that_fit(self, group: list[Opening], room: int) -> list[Opening]:
+    def _all_that_fit(self, group: list[DueLane], room: int) -> list[DueLane]:
         """Lanes of several priorities can share a claim that empties them. Nothing if few of them fit."""
         while len(group) > 4 and group[0].priority != group[-1].priority:
-            if self._runtime.store.count([one.lane for one in group], room + 1) <= room:
+            if self._site.store.count([one.lane for one in group], room + 1) <= room:
                 return group
             group = group[: len(group) // 2]
         return []
 
-    def _claim(self, executor: Executor, group: list[Opening], due: int, room: int) -> int:
-        names = [opening.lane for opening in group]
+    def _claim(self, executor: Executor, group: list[DueLane], due: int, room: int) -> int:
+        names = [due_lane.lane for due_lane in group]
         if group[0].kind:
             take = partial(events.take_due, names=names, due=due, limit=room, into=self._lane)
-            origins = {run.key: (run, event) for run, event in self._completer.with_outcomes(take)}
-            executions = self._hold([run for run, _ in origins.values()])
-            for execution in executions:
-                execution.event = origins[execution.record.key][1]
+            ticked = {run.key: (run, event) for run, event in self._completer.with_outcomes(take)}
+            claims = self._hold([run for run, _ in ticked.values()])
+            for claim in claims:
+                claim.event = ticked[claim.record.key][1]
         else:
             limit = max(room, min(4 * self._blocked, MAX_BLOCKED)) if not group[0].suspicion else room
-            executions = self._hold(self._runtime.store.claim(names, due, limit, self._lane, new_rev()))
-        self.missed = self.missed or not executions
-        self._start(executor, executions, room)
-        return len(executions)
+            claims = self._hold(self._site.store.claim(names, due, limit, self._lane, new_rev()))
+        self.missed = self.missed or not claims
+        self._start(executor, claims, room)
+        return len(claims)
 
-    def _hold(self, records: list[Record]) -> list[Execution]:
-        executions, now = [], monotonic()
+    def _hold(self, records: list[Record]) -> list[Claim]:
+        if not records:
+            return []
+        site, claims, hook, chain = self._site, [], None, None
+        clock_offset = site.now() - int((now := monotonic()) * SECOND)
+        self._chains.update()
         for record in records:
             try:
-                executions.append(self._new(record, now))
+                data = read_job(record.body)
             except msgspec.DecodeError:
                 self.found_damage = True  # it stays in our lane as a stray, and is failed as one
-        executions.sort(key=lambda one: (one.data.priority, one.record.at, one.record.key))
-        self._completer.hold(executions)
-        return executions
+                continue
+            if data.hook != hook:
+                hook, chain = data.hook, self._chains.of(data.hook)
+            args = attachments.read_new_args(site.store, data) if data.args or data.args_key else ""
+            claims.append(Claim(record, data, args or record.payload, chain, now, clock_offset))
+        claims.sort(key=_ORDER)
+        self._completer.hold(claims)
+        return claims
 
-    def _start(self, executor: Executor, executions: list[Execution], room: int) -> None:
-        handlers = registry.handlers
-        limited = {hook for hook in {one.data.hook for one in executions} if registry.policy(hook).limited}
-        applying = [
-            one for one in executions if one.data.hook in limited or one.data.slot or one.data.suspect
-        ]
+    def _start(self, executor: Executor, claims: list[Claim], room: int) -> None:
+        limited = {hook for hook in {one.data.hook for one in claims} if registry.policy(hook).limited}
+        applying = [one for one in claims if one.data.hook in limited or one.data.slot or one.data.suspect]
         self._blocked = 0
         try:
             if applying:
-                turned_away = self._admit(
-                    [one for one in applying if one.data.hook in handlers], room, executor.free
-                )
-                executions = [one for one in executions if one not in turned_away]
-            if surplus := executions[room:]:
+                turned_away = self._admit([one for one in applying if one.chain], room, executor.free)
+                claims = [one for one in claims if one not in turned_away]
+            if surplus := claims[room:]:
                 # Now, since without threads nothing more is written until the job that starts has ended.
-                executions = executions[:room]
-                for execution in surplus:
-                    self._completer.add(execution)
+                claims = claims[:room]
+                for claim in surplus:
+                    self._completer.add(claim)
                 self._completer.with_outcomes(lambda _: None)
         except BaseException:
-            for execution in executions:
-                self._completer.add(execution)
+            for claim in claims:
+                self._completer.add(claim)
             raise
-        executor.submit(executions)
+        executor.submit(claims)
 
-    def _admit(self, executions: list[Execution], room: int, free: int) -> set[Execution]:
+    def _admit(self, claims: list[Claim], room: int, free: int) -> set[Claim]:
         """Returns those that were blocked or handed back."""
-        applicants = Context().run(self._applicants, executions)
+        applicants = Context().run(self._applicants, claims)
         # A test's clock stands still while a job waits for its thread.
-        lead = 0 if self._runtime.clock else int(STALE * SECOND)
+        lead = 0 if self._site.clock else int(STALE * SECOND)
         work = partial(admit, applicants=list(applicants.values()), room=room, free=free, lead=lead)
         admitted = self._completer.exclusively(work, [one.record for one in applicants])
         turned_away, now = set(), monotonic()
-        for execution in applicants:
-            if entry := admitted.get(execution.record.key):
-                execution.update(entry[0], now, entry[1])
-                if execution.data.suspect:
-                    self._suspects.append((execution, now))
+        for claim in applicants:
+            if entry := admitted.get(claim.record.key):
+                claim.update(entry[0], now, entry[1])
+                if claim.data.suspect:
+                    self._suspects.append((claim, now))
             else:
-                turned_away.add(execution)
+                turned_away.add(claim)
         self._completer.let_go(turned_away)
         if len(admitted) < room:
             self._blocked = len(turned_away)
         return turned_away
 
-    def _applicants(self, executions: list[Execution]) -> dict[Execution, Applicant]:
+    def _applicants(self, claims: list[Claim]) -> dict[Claim, Applicant]:
         """A job whose args give no key for a limit is left out, and fails at its start."""
         found = {}
-        policies = {one: registry.policy(one.data.hook) for one in executions}
+        policies = {one: registry.policy(one.data.hook) for one in claims}
         calls_app = any(
             callable(policy.concurrency_key) or callable(policy.rate_key) for policy in policies.values()
         )
-        with self._runtime.job_context() if calls_app else nullcontext():
-            for execution, policy in policies.items():
+        with self._site.job_context() if calls_app else nullcontext():
+            for claim, policy in policies.items():
                 try:
-                    slots = slots_of(policy, execution.payload, execution.data.spread)
-                    found[execution] = Applicant(execution.record, policy, slots)
+                    slots = slots_of(policy, claim.args, claim.data.spread)
+                    found[claim] = Applicant(claim.record, policy, slots)
                 except Fail as error:
-                    execution.error = error
+                    claim.refusal = error
         return found
+
+
+BATCH_SECONDS = 0.01  # a batch is as many jobs as the threads are expected to finish in this time
+SMALL_BATCH = 32  # below this, a slow store gains no time from a smaller write
+SLOW_WRITE = 0.025
+
+
+class BatchSize:
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self.ahead = 0
+
+    def learn(self, claims: list[Claim], write_time: float) -> None:
+        """Size the next batch by how long these took to run, and their outcomes to write."""
+        if durations := [one.outcome.duration for one in claims if one.outcome and not one.on_loop]:
+            fits = self._threads * BATCH_SECONDS * len(durations) / (sum(durations) or 1e-9)
+            fits = min(fits, max(SMALL_BATCH, len(claims) * SLOW_WRITE / (write_time or 1e-9)))
+            self.ahead = int(min(fits, self.ahead * 4 + 4, MAX_BATCH))
+
+    def reset(self) -> None:
+        """The last batch proved slow."""
+        self.ahead = 0

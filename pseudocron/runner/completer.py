@@ -10,33 +10,33 @@ from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import TypeVar
 
-from pseudocron.engine import logs
-from pseudocron.engine.changes import change_jobs
-from pseudocron.engine.outcomes import Outcome, finish, hand_back
-from pseudocron.engine.transitions import Change, FreedSlot, amend
+from pseudocron.attempt.claim import Claim, Edit, RunningAttempt
+from pseudocron.jobs import attachments
+from pseudocron.jobs.changes import change_jobs
+from pseudocron.jobs.outcomes import Outcome, finish, hand_back
+from pseudocron.jobs.transitions import Change, FreedSlot, amend
 from pseudocron.model import lanes
 from pseudocron.model.errors import LeaseLost, StoreError
 from pseudocron.model.job import JobData, read_job
 from pseudocron.model.record import SECOND, Record
-from pseudocron.runner.execution import Execution
-from pseudocron.runtime import Runtime
-from pseudocron.scheduler import events
+from pseudocron.schedules import events
+from pseudocron.site.site import Site
 
 Result = TypeVar("Result")
-Edit = Callable[[Change, JobData], None]
 
 _SLOW = SECOND // 20  # a job that has run this long has its start written down
 _LONGEST_GATHERING = 0.002  # seconds
 _SHARED_READ = 40  # jobs
+_LOG_EVERY = 1.0  # seconds between writes of a running job's log
 
 
 class _Checkpoint:
     """A write to a running job, for which its thread waits."""
 
-    __slots__ = ("edit", "error", "execution", "taken", "written")
+    __slots__ = ("claim", "edit", "error", "taken", "written")
 
-    def __init__(self, execution: Execution, edit: Edit | None) -> None:
-        self.execution = execution
+    def __init__(self, claim: Claim, edit: Edit | None) -> None:
+        self.claim = claim
         self.edit = edit
         self.error: Exception | None = None
         self.taken = False
@@ -45,45 +45,47 @@ class _Checkpoint:
 
 
 class Completer:
-    def __init__(self, runtime: Runtime, lane: str) -> None:
-        self._runtime = runtime
+    def __init__(self, site: Site, lane: str) -> None:
+        self._site = site
         self._lane = lane
         self._lock = threading.RLock()  # for every write to a job that this runner holds
-        self._finished: deque[Execution] = deque()
+        self._finished: deque[Claim] = deque()
         self._checkpoints: deque[_Checkpoint] = deque()
-        self._written: deque[Execution] = deque()
+        self._written: deque[Claim] = deque()
         self._group_size = 1  # how many threads have lately needed a write at the same time
         self._gathering = 0.0  # seconds for which a thread waits for those others
-        self.held: set[Execution] = set()  # claimed, until the outcome is written
+        self.held: set[Claim] = set()  # claimed, until the outcome is written
         self.write_time = 0.0  # of the latest write
+        self._logs_saved: dict[Claim, tuple[int, float]] = {}  # how many lines there had been, and when
+        # Its outcome is to be written or, if it has none, it is to be handed back.
+        self.add: Callable[[Claim], None] = self._finished.append
 
     @property
     def pending(self) -> bool:
         return bool(self._finished or self._written)
 
-    def hold(self, executions: Iterable[Execution]) -> None:
-        self.held.update(executions)
+    def hold(self, claims: Iterable[Claim]) -> None:
+        self.held.update(claims)
 
-    def let_go(self, executions: Iterable[Execution]) -> None:
+    def let_go(self, claims: Iterable[Claim]) -> None:
         """For jobs that the caller has itself moved out of our lane."""
-        self.held.difference_update(executions)
+        self.held.difference_update(claims)
 
-    def add(self, execution: Execution) -> None:
-        """Its outcome is to be written or, if it has none, it is to be handed back."""
-        self._finished.append(execution)
+    def running(self) -> list[RunningAttempt]:
+        return [attempt for claim in list(self.held) if (attempt := claim.attempt)]
 
     def exclusively(self, work: Callable[[Change], Result], known: Iterable[Record] = ()) -> Result:
         with self._lock:
-            return change_jobs(self._runtime, work, known)
+            return change_jobs(self._site, work, known)
 
     def with_outcomes(self, work: Callable[[Change], Result]) -> Result:
         """Like `exclusively`, and the pending outcomes share the write."""
         with self._lock:
             return self._write(_take(self._finished), [], work)
 
-    def checkpoint(self, execution: Execution, edit: Edit) -> None:
-        """Write to a running job, and return once that is durable or `execution.stop` says why not."""
-        request = _Checkpoint(execution, edit)
+    def checkpoint(self, claim: Claim, edit: Edit) -> None:
+        """Write to a running job, and return once that is durable or `claim.stop` says why not."""
+        request = _Checkpoint(claim, edit)
         self._checkpoints.append(request)
         # The last thread to come writes for all. If one stays away, the wait costs at most one write's time.
         if len(self._checkpoints) >= self._group_size or not request.written.acquire(True, self._gathering):
@@ -93,8 +95,8 @@ class Completer:
         if request.error:
             raise request.error
 
-    def flush(self) -> list[Execution]:
-        """Write the pending outcomes. Returns every execution that was written since the last call."""
+    def flush(self) -> list[Claim]:
+        """Write the pending outcomes. Returns every claim that was written since the last call."""
         if self._finished:
             with self._lock:
                 self._write(_take(self._finished), [], _nothing)
@@ -120,58 +122,62 @@ class Completer:
                 request.written.release()
 
     def _write(
-        self, finished: list[Execution], requests: list[_Checkpoint], work: Callable[[Change], Result]
+        self, finished: list[Claim], requests: list[_Checkpoint], work: Callable[[Change], Result]
     ) -> Result:
         began = monotonic()
-        known = [one.record for one in finished] + [request.execution.record for request in requests]
+        known = [one.record for one in finished] + [request.claim.record for request in requests]
         try:
             saved, result = change_jobs(
-                self._runtime, lambda change: (_apply(finished, requests, known, change), work(change)), known
+                self._site, lambda change: (_apply(finished, requests, known, change), work(change)), known
             )
         except BaseException:
             self._finished.extendleft(reversed(finished))
             raise
         now = monotonic()
         self.write_time = now - began
-        for execution, (record, data) in saved.items():
-            execution.update(record, now, data)
+        for claim, (record, data) in saved.items():
+            claim.update(record, now, data)
         self._written.extend(finished)
         self.held.difference_update(finished)
         return result
 
     def sync(self) -> None:
-        """Learn of cancellations, and write down the start and progress of slow jobs."""
-        now = self._runtime.now()
+        """Learn of cancellations, and write down the start, progress and log of slow jobs."""
+        site, now = self._site, self._site.now()
         slow = [
-            one
-            for one in list(self.held)
-            if one.running and (one.progress or not 0 <= now - one.started < _SLOW or self._runtime.clock)
+            one for one in self.running() if one.progress or not 0 <= now - one.started < _SLOW or site.clock
         ]
-        if slow:
-            with self._lock:
-                slow = [one for one in slow if one.running]
-                self._read(slow, [])
-                self._write([], [_Checkpoint(one, None) for one in slow if one.unsaved], _nothing)
+        if not slow:
+            self._logs_saved.clear()
+            return
+        with self._lock:
+            slow = [one for one in slow if one.claim.attempt]
+            self._read([one.claim for one in slow], [])
+            saved = {one.claim: self._logs_saved.get(one.claim, (0, 0.0)) for one in slow}
+            unsaved = [one for one in slow if _has_news(one, *saved[one.claim])]
+            saved.update((one.claim, (one.log.count, monotonic())) for one in unsaved if one.log)
+            self._write([], [_Checkpoint(one.claim, None) for one in unsaved], _nothing)
+            self._logs_saved = saved
 
-    def refresh(self, execution: Execution) -> None:
+    def refresh(self, claim: Claim) -> None:
         """Read a job's record. Those that wait for a thread will soon ask too, and share the read."""
-        waiting = [one for one in list(self.held) if not one.started]
-        self._read([execution], waiting if len(waiting) <= _SHARED_READ else [])
+        waiting = [one for one in list(self.held) if not one.attempt and not one.outcome]
+        self._read([claim], waiting if len(waiting) <= _SHARED_READ else [])
 
-    def _read(self, executions: list[Execution], others: list[Execution]) -> None:
+    def _read(self, claims: list[Claim], others: list[Claim]) -> None:
         asked = monotonic()
-        found = self._runtime.store.get([one.record.key for one in executions + others], payloads=False)
+        found = self._site.store.get([one.record.key for one in claims + others], payloads=False)
         for other in others:
             if (record := found.get(other.record.key)) and record.rev == other.record.rev:
                 other.read_at = asked
-        for execution in executions:
-            execution.update(found.get(execution.record.key), asked)
+        for claim in claims:
+            claim.update(found.get(claim.record.key), asked)
 
     def hand_back_strays(self) -> bool:
         """Hand back each job in our lane that we do not hold, as after a claim whose reply was lost."""
 
         def work(change: Change) -> bool:
-            known = {execution.record.key for execution in list(self.held)}
+            known = {claim.record.key for claim in list(self.held)}
             strays = [record for record in change.scan([self._lane], 100_000) if record.key not in known]
             for record in strays:
                 hand_back(change, record)
@@ -180,18 +186,31 @@ class Completer:
         return self.exclusively(work)
 
     def stop_all(self) -> None:
-        for execution in list(self.held):
-            execution.stop = LeaseLost("This runner no longer holds the job")
+        for claim in list(self.held):
+            claim.stop = LeaseLost("This runner no longer holds the job")
 
-    def finish_all(self, outcomes: dict[Execution, Outcome]) -> list[Record]:
+    def finish_all(self, outcomes: dict[Claim, Outcome]) -> dict[Claim, Record]:
         """Write outcomes for jobs that are still running, and return those jobs."""
 
-        def work(change: Change) -> list[Record]:
-            change.load(execution.record.key for execution in outcomes)
-            owned = ((execution.owned(change), outcome) for execution, outcome in outcomes.items())
-            return [finish(change, record, outcome) for record, outcome in owned if record]
+        def work(change: Change) -> dict[Claim, Record]:
+            change.load(claim.record.key for claim in outcomes)
+            owned = ((claim, _owned(change, claim)) for claim in outcomes)
+            return {claim: finish(change, record, outcomes[claim]) for claim, record in owned if record}
 
         return self.exclusively(work)
+
+
+def _has_news(attempt: RunningAttempt, saved_lines: int, saved_at: float) -> bool:
+    data = attempt.claim.data
+    if attempt.log and attempt.log.count > saved_lines and monotonic() > saved_at + _LOG_EVERY:
+        return True
+    return not data.started or attempt.progress not in (None, data.progress)
+
+
+def _owned(change: Change, claim: Claim) -> Record | None:
+    """The job's record, but only while this claim on it lasts. Every write to a held job checks this first."""
+    record = change.get(claim.record.key)
+    return record if record is claim.record or (record and claim.covers(record)) else None
 
 
 def _nothing(_: Change) -> None:
@@ -204,53 +223,51 @@ def _take(queue: deque[Result]) -> list[Result]:
 
 
 def _apply(
-    finished: list[Execution], requests: list[_Checkpoint], known: list[Record], change: Change
-) -> dict[Execution, tuple[Record | None, JobData | None]]:
+    finished: list[Claim], requests: list[_Checkpoint], known: list[Record], change: Change
+) -> dict[Claim, tuple[Record | None, JobData | None]]:
     if change.repeat:
         change.load(record.key for record in known)
-    for execution in finished:
-        record = execution.owned(change)
+    for claim in finished:
+        record = _owned(change, claim)
         if record is None:
             # If it is as we left it, an earlier try got through and its reply was lost.
-            if not _alike(execution.stored, change.get(execution.record.key)):
-                execution.stored = None
-                _free_slots(change, execution)
-        elif execution.outcome:
-            execution.stored = finish(change, record, execution.outcome)
-        elif not _put_event_back(change, execution, record):
+            if not _alike(claim.stored, change.get(claim.record.key)):
+                claim.stored = None
+                _free_slots(change, claim)
+        elif claim.outcome:
+            known_data = claim.data if record is claim.record else None
+            claim.stored = finish(change, record, claim.outcome, known_data)
+        elif not _put_event_back(change, claim, record):
             hand_back(change, record)
-    return {request.execution: _save(change, request) for request in requests}
+    return {request.claim: _save(change, request) for request in requests}
 
 
-def _free_slots(change: Change, execution: Execution) -> None:
+def _free_slots(change: Change, claim: Claim) -> None:
     """For a job that was taken from us. A process on format 1 does that without freeing its slots."""
-    key, current = execution.record.key, change.get(execution.record.key)
+    key, current = claim.record.key, change.get(claim.record.key)
     if current is None or lanes.state_of(current.lane) != "running":
-        change.freed_slots += [
-            FreedSlot(execution.data.hook, slot, key, "", 0) for slot in execution.data.holds
-        ]
+        change.freed_slots += [FreedSlot(claim.data.hook, slot, key, "", 0) for slot in claim.data.holds]
 
 
-def _put_event_back(change: Change, execution: Execution, record: Record) -> bool:
-    untouched = record.body == execution.record.body and not execution.data.holds
-    return execution.event is not None and untouched and events.put_back(change, record, execution.event)
+def _put_event_back(change: Change, claim: Claim, record: Record) -> bool:
+    untouched = record.body == claim.record.body and not claim.data.holds
+    return claim.event is not None and untouched and events.put_back(change, record, claim.event)
 
 
 def _save(change: Change, request: _Checkpoint) -> tuple[Record | None, JobData | None]:
-    execution = request.execution
-    record = execution.owned(change)
+    claim = request.claim
+    record = _owned(change, claim)
     if record is None:
         return None, None
     data = read_job(record.body)
-    data.started, data.progress = execution.started, execution.progress or data.progress
-    data.looped_steps = execution.looped_steps or data.looped_steps
-    if execution.hard_limit:
-        data.deadline = execution.started + execution.timeout
+    if attempt := claim.attempt:
+        data.started, data.progress = attempt.started, attempt.progress or data.progress
+        if attempt.has_hard_limit:
+            data.deadline = attempt.started + attempt.time_limit
+        if attempt.log and not request.edit:
+            attachments.save_log(change, record.key, data, attempt.log.lines())
     if request.edit:
         request.edit(change, data)
-    elif execution.log:
-        execution.log.unsaved, execution.log_saved_at = False, monotonic()
-        logs.save(change, record.key, data, execution.log.lines())
     return amend(change, record, data), data
 
 

@@ -7,25 +7,30 @@ from contextvars import Context
 from functools import partial
 from time import monotonic
 
-from pseudocron import signals
-from pseudocron.engine.job import Job
-from pseudocron.migration import Migration
+from pseudocron.attempt.chain import Chains, Link
+from pseudocron.attempt.claim import Claim, Edit, RunningAttempt
+from pseudocron.attempt.perform import perform, perform_on_loop
+from pseudocron.jobs import outcomes, status
+from pseudocron.jobs.job import Job
+from pseudocron.jobs.outcomes import Outcome
+from pseudocron.jobs.transitions import has_expired
 from pseudocron.model.errors import StoreError
-from pseudocron.notifier import LONG_POLL
-from pseudocron.runner import job_log, reporting, waiting
-from pseudocron.runner.batching import BatchSize
-from pseudocron.runner.claimer import Claimer
+from pseudocron.model.job import storable
+from pseudocron.model.policy import default_backoff
+from pseudocron.model.record import SECOND
+from pseudocron.runner.claimer import BatchSize, Claimer
 from pseudocron.runner.completer import Completer
-from pseudocron.runner.cut_off import cut_off
-from pseudocron.runner.execution import Execution
-from pseudocron.runner.executors import Executors
+from pseudocron.runner.executors import Executors, Work
 from pseudocron.runner.lease import Lease
 from pseudocron.runner.options import NEVER, Options
-from pseudocron.runner.perform import Wrapper, perform, perform_on_loop
 from pseudocron.runner.planner import Planner
-from pseudocron.runner.signals import SignalSender, dispatching, send
-from pseudocron.runner.upkeep import Every, Upkeep
-from pseudocron.runtime import Runtime
+from pseudocron.runner.reporting import dispatching
+from pseudocron.runner.services import Services
+from pseudocron.runner.upkeep import Every, Upkeep, Waits
+from pseudocron.site import signals
+from pseudocron.site.notifier import LONG_POLL
+from pseudocron.site.registry import registry
+from pseudocron.site.site import Site
 
 FLUSH = 0.02  # seconds that an outcome waits for others, well inside the promised 50 ms
 WATCH = 0.25  # seconds between looks at slow jobs and, failing a notification, new work
@@ -35,52 +40,128 @@ UNLOCK_AFTER = 1.0  # seconds without a free thread before the run lock is given
 
 
 class Dispatcher:
-    def __init__(self, runtime: Runtime, lease: Lease, options: Options) -> None:
-        self._runtime, self._lease, self.options = runtime, lease, options
-        job_log.capture()
-        self._wrappers: list[Wrapper] = []
-        send(signals.runner_started, runtime, runtime, wrappers=self._wrappers)
-        self.completer = Completer(runtime, lease.lane)
-        self._claimer = Claimer(runtime, lease.lane, self.completer, partial(Execution, runtime, self))
-        self.executors = Executors(runtime, options, self._perform, self._perform_on_loop, self.completer.add)
-        has_loop = self.executors.loop is not None and options.threads > 0
-        self._planner = Planner(runtime, options, lease, has_loop=has_loop)
+    """It is also the `Holder` that each of its attempts is given."""
+
+    def __init__(
+        self, services: Services, lease: Lease, options: Options, first_link: Link | None = None
+    ) -> None:
+        site = self.site = services.site
+        self._services, self._lease, self.options = services, lease, options
+        self._reporter, self.is_job_process = services.reporter, options.is_job_process
+        outermost = [first_link] if first_link else []
+        chains = Chains(lambda on_loop: [*outermost, *services.links(on_loop)])
+        self.completer = Completer(site, lease.lane)
+        self._claimer = Claimer(site, lease.lane, self.completer, chains)
+        work = Work(
+            self._run, self._run_awaited, self._run_on_loop, self.completer.add, self._advise_isolation
+        )
+        self.executors = Executors(site, options, services.shared_loop, work)
+        self.loop = self.executors.loop.loop if self.executors.loop else None
+        has_loop = self.loop is not None and options.threads > 0
+        self._planner = Planner(site, services.poller, options, lease, has_loop=has_loop)
         self._batch = BatchSize(options.threads)
-        self._signals = runtime.per_process(SignalSender)
-        self._upkeep = Upkeep(runtime, lease, self.completer, self.executors)
+        self._upkeep = Upkeep(site, options, lease, self.completer, self.executors, self._reporter)
+        self._waits = Waits()
         self._relock = Every(WATCH)
         self._active_at = monotonic()
-        self._awaiting: set[Execution] = set()
         self._backlog_since = NEVER
         self._failing_since = 0.0
         self._strays = False  # our lane may hold jobs that we do not know of
         self._stopped = False  # jobs that have not started go back
         self.attempts = 0
 
-    def _may_start(self, execution: Execution) -> bool:
-        if execution in self.executors.for_awaited.jobs:
-            return self._may_start_awaited
-        now = monotonic()
-        return now < self._lease.valid_until and now < self.options.stop_by and not self._stopped
+    # In a job's thread or task: starting its attempt.
+
+    def _run(self, claim: Claim, awaited: bool = False) -> None:
+        try:
+            if attempt := self._begin(claim, awaited):
+                claim.outcome = Context().run(perform, attempt)
+        except Exception as error:
+            claim.outcome = self._could_not_start(claim, error)
+        finally:
+            claim.attempt = None
+
+    def _run_awaited(self, claim: Claim) -> None:
+        self._run(claim, awaited=True)
+
+    async def _run_on_loop(self, claim: Claim) -> None:
+        try:
+            if attempt := self._begin(claim, False):
+                attempt.loop = self.loop
+                claim.outcome = await perform_on_loop(attempt)
+        except Exception as error:
+            claim.outcome = self._could_not_start(claim, error)
+        finally:
+            claim.attempt = None
+
+    def _begin(self, claim: Claim, awaited: bool) -> RunningAttempt | None:
+        """None if the job is to go back, or has ended without starting."""
+        began, chain, data = monotonic(), claim.chain, claim.data
+        if chain is None or claim.stop or began >= self._lease.valid_until:
+            return None
+        # A runner that claims no more still starts awaited jobs, since it cannot leave before their waiters end.
+        if self.options.shutting_down if awaited else self._stopped or began >= self.options.stop_by:
+            return None
+        now = self.site.now() if self.site.clock else claim.clock_offset + int(began * SECOND)
+        if data.expires and has_expired(data, data.started or now):
+            claim.outcome = outcomes.expired(now)
+            outcomes.log_expired(self.site, claim.record)
+        elif data.attempts and data.attempts >= (allowed := data.max_attempts or chain.policy.max_attempts):
+            error = f"Its task's max_attempts is now {allowed}, which it has used. {data.error}"
+            claim.outcome = Outcome("error", 0, now, error=error)
+        else:
+            claim.attempt = RunningAttempt(claim, self, chain, now, began)
+        return claim.attempt
+
+    def _could_not_start(self, claim: Claim, error: Exception) -> Outcome:
+        """A failed attempt. Merely handed back, the job would be claimed again at once, for ever."""
+        self.site.log(
+            logging.ERROR, "Job %s could not be started", claim.id, error=error, job=claim.log_fields
+        )
+        text = storable(f"Could not be started: {error!r}", 2000)
+        wait = default_backoff(claim.data.attempts + 1)
+        return Outcome("error", 0, self.site.now(), error=text, wait=wait, raised=error)
+
+    def _advise_isolation(self, claim: Claim, seconds: float) -> None:
+        site, hook, topic = self.site, claim.data.hook, f"computes {claim.data.hook}"
+        in_web_worker = self._services.processes.role.serves_pages
+        if in_web_worker and not registry.policy(hook).isolate_is_set and not site.log.said_lately(topic):
+            site.log.seldom(topic, logging.INFO, "A job of %s computed in a web worker", claim.data.name)
+            site.log.guard("leave advice for health", partial(status.note_computing, site, hook, seconds))
+
+    # In a job's thread or task: what its attempt may ask for.
 
     @property
-    def _may_start_awaited(self) -> bool:
-        """Also once it claims no more, since it cannot leave before the jobs that wait have ended."""
-        return monotonic() < self._lease.valid_until and not self.options.shutting_down
+    def shutting_down(self) -> bool:
+        return self.options.shutting_down
 
-    def _perform(self, execution: Execution) -> None:
-        try:
-            if self._may_start(execution):
-                Context().run(perform, execution, self._wrappers)
-        except Exception as error:
-            execution.cannot_start(error)
+    def checkpoint(self, claim: Claim, edit: Edit) -> None:
+        self.completer.checkpoint(claim, edit)
 
-    async def _perform_on_loop(self, execution: Execution, now: int) -> None:
-        try:
-            if self._may_start(execution):
-                await perform_on_loop(execution, self._wrappers, now)
-        except Exception as error:
-            execution.cannot_start(error)
+    def refresh(self, claim: Claim) -> None:
+        self.completer.refresh(claim)
+
+    def sync_soon(self) -> None:
+        if self.options.threads:
+            self.options.waker.wake()
+        else:
+            self._upkeep.sync_aside()
+
+    def begin_wait(self, claim: Claim, job: Job, forever: bool) -> None:
+        self._waits.begin(claim, job, forever)
+        if self.options.threads:
+            self.options.waker.wake()
+            return
+        with suppress(StoreError):  # without threads, the job that waits does the dispatcher's work
+            self._keep_lease()
+            self._planner.refresh(holds_jobs=True)
+            self._start_awaited()
+            self._record()
+
+    def end_wait(self, claim: Claim) -> None:
+        self._waits.end(claim)
+
+    # In the runner's own thread.
 
     def work(self) -> None:
         options = self.options
@@ -124,7 +205,7 @@ class Dispatcher:
     @property
     def _backed_up(self) -> bool:
         """Claimed jobs are waiting for threads, or outcomes for the receivers of signals."""
-        return self.executors.main.free < 0 or self._signals.behind
+        return self.executors.main.free < 0 or self._reporter.signals.behind
 
     def _turn(self) -> bool:
         """One round of everything, with no waiting. True if another should follow at once."""
@@ -135,7 +216,8 @@ class Dispatcher:
         # In a backlog of short jobs, the next batch is claimed first, and runs while the last is written.
         if self._strays or not (self._batch.ahead and self._planner.backlog):
             self._record()
-        wants_jobs = not self._stopped or (bool(self._awaiting) and self._may_start_awaited)
+        may_start_awaited = monotonic() < self._lease.valid_until and not self.options.shutting_down
+        wants_jobs = not self._stopped or (bool(self._waits.needed) and may_start_awaited)
         claimed = wants_jobs and not self._backed_up and self._refill()
         recorded = self._record()
         upkeep = self._upkeep.step(is_idle=self.is_idle, may_prune=self._claiming)
@@ -148,9 +230,9 @@ class Dispatcher:
             lease.renew()
             self._strays |= not lease.resting  # a claim that timed out may have reached the server late
         if lease.lost and not self._stopped:
-            self._runtime.log(logging.WARNING, "This runner lost its lease, and claims no more")
+            self.site.log(logging.WARNING, "This runner lost its lease, and claims no more")
             self.completer.stop_all()
-        self._stopped = lease.lost or self.options.stopping
+        self._stopped = lease.lost or self.options.stopping or self._upkeep.retiring
         out_of_threads = monotonic() > self._active_at + UNLOCK_AFTER and self.executors.full
         if out_of_threads or (self._stopped and self.completer.held):
             lease.unlock()
@@ -161,24 +243,23 @@ class Dispatcher:
         written = self.completer.flush()
         if self._strays or self._claimer.found_damage:
             if self.completer.hand_back_strays():
-                self._runtime.notifier.notify()
+                self.site.notifier.notify()
             self._strays = self._claimer.found_damage = False
         if not written:
             return False
         self._active_at = monotonic()
-        self._batch.learn(written, self.completer.write_time)
-        self.attempts += reporting.report(self._runtime, written, inline=not self.options.threads)
-        for execution in written if not self.options.threads else ():
-            if isinstance(execution.error, KeyboardInterrupt):
-                raise execution.error
+        if self.options.threads:
+            self._batch.learn(written, self.completer.write_time)
+        self.attempts += self._reporter.recorded(written, inline=not self.options.threads)
+        for claim in written if not self.options.threads else ():
+            if claim.outcome and isinstance(claim.outcome.raised, KeyboardInterrupt):
+                raise claim.outcome.raised
         return True
 
     def _refill(self) -> bool:
         """Do what is due, and claim. True if there may be more to claim at once."""
         planner, only = self._planner, self.options.only
-        busy = self._runtime.per_process(Migration).continue_pass()
-        if planner.outdated:
-            busy = planner.refresh(holds_jobs=self._holds_jobs) or busy
+        busy = planner.outdated and planner.refresh(holds_jobs=self._holds_jobs)
         busy = self._start_awaited() or busy
         if self._stopped:
             return False
@@ -193,51 +274,30 @@ class Dispatcher:
     def _claim(self) -> bool:
         executors, planner, claimer = self.executors, self._planner, self._claimer
         claimed = claimer.fill(executors.main, planner.for_threads, self._batch.ahead)
-        if executors.loop and planner.for_loop.openings:
+        if executors.loop and planner.for_loop.due_lanes:
             claimed = claimer.fill(executors.loop, planner.for_loop, 0) or claimed
         self._backlog_since = min(self._backlog_since, monotonic()) if planner.backlog else NEVER
         if monotonic() > self._backlog_since + SPARE_AFTER:
             for plan in planner.for_threads, planner.for_loop:
-                if executors.spare.free > 0 and plan.openings:
+                if executors.spare.free > 0 and plan.due_lanes:
                     claimed = claimer.fill_spare(executors.spare, plan) or claimed
         return claimed
 
     def _start_awaited(self) -> bool:
         """Start jobs that our own are waiting for, since those may hold every thread."""
         claimed = False
-        while self._awaiting:
-            keys = list(self._awaiting.pop().awaited)
+        while self._waits.needed:
+            _, keys = self._waits.needed.popitem()
             for plan in self._planner.for_threads, self._planner.for_loop:
-                if plan.openings and self._claimer.claim_named(self.executors.for_awaited, plan, keys):
+                if plan.due_lanes and self._claimer.claim_named(self.executors.for_awaited, plan, keys):
                     claimed = True
         return claimed
 
-    def run_awaited(self, execution: Execution, job: Job, forever: bool) -> None:
-        """Called in the thread of a job that waits for `job`."""
-        execution.awaited = waiting.needed(execution, job, list(self.completer.held), forever)
-        if execution.awaited:
-            self._awaiting.add(execution)
-        if self.options.threads:
-            self.options.waker.wake()
-        else:
-            with suppress(StoreError):
-                self._keep_lease()
-                self._planner.refresh(holds_jobs=True)
-                self._start_awaited()
-                self._record()
-
-    def sync_soon(self) -> None:
-        """Called in a job's thread, to have its progress written and its record read."""
-        if self.options.threads:
-            self.options.waker.wake()
-        else:
-            self._upkeep.sync_aside()
-
-    def _cancel(self, _runtime: Runtime, keys: list[str]) -> None:
+    def _cancel(self, _site: Site, keys: list[str]) -> None:
         """A cancellation from this process needs no read of the store."""
-        for execution in list(self.completer.held):
-            if execution.record.key in keys:
-                execution.cancel()
+        for claim in list(self.completer.held):
+            if claim.record.key in keys:
+                claim.cancel()
 
     def _wake_at(self) -> float:
         """When to take the next turn if nothing wakes us."""
@@ -260,11 +320,11 @@ class Dispatcher:
         self._failing_since = self._failing_since or now
         outage = now - self._failing_since
         message = "The runner cannot use the store, and will retry: %s"
-        self._runtime.log.seldom("store", logging.ERROR, message, error)
+        self.site.log.seldom("store", logging.ERROR, message, error)
         if not held and now >= options.stop_by:
             raise error
-        needed = any(execution.running for execution in held) or (held and options.patient)
-        if not needed and outage > self._runtime.settings.lock_ttl:
+        needed = any(claim.attempt for claim in held) or (held and options.patient)
+        if not needed and outage > self.site.settings.lock_ttl:
             raise error
         time.sleep(min(0.05 + outage / 4, 0.5))
 
@@ -273,7 +333,7 @@ class Dispatcher:
         if not self.executors.busy:
             raise error
         self._strays = True
-        self._runtime.log.seldom("runner", logging.ERROR, "The runner failed, and will retry", error=error)
+        self.site.log.seldom("runner", logging.ERROR, "The runner failed, and will retry", error=error)
         time.sleep(WATCH)
 
     def _close(self) -> None:
@@ -282,10 +342,10 @@ class Dispatcher:
         try:
             self._record()
             if self.completer.held:
-                cut_off(self._runtime, self.completer, shutting_down=self.options.shutting_down)
+                self._upkeep.hand_back_running()
         finally:
             self.completer.stop_all()  # also if the store is down, or steps would go on waiting for it
             if self.executors.loop:
                 self.executors.loop.cancel_stopped()
                 self.executors.loop.wait_for_cancelled()
-            send(signals.runner_idled, self._runtime, self._runtime, last=True)
+            self._reporter.stats.flush()

@@ -3,48 +3,35 @@
 import os
 import secrets
 import socket
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 
-from pseudocron.engine import status
-from pseudocron.engine.leases import ClockWatch, LeaseData, is_dead, read_lease
-from pseudocron.engine.transaction import Transaction, transact
+from pseudocron.jobs import status
+from pseudocron.jobs.snapshot import LeaseData, is_dead, read_lease
 from pseudocron.model import lanes
-from pseudocron.model.body import to_body
-from pseudocron.model.ids import digest
-from pseudocron.model.record import SECOND
-from pseudocron.notifier import LONG_POLL
-from pseudocron.runtime import Runtime
-from pseudocron.scheduler.declared import DeclaredSchedules
+from pseudocron.model.record import SECOND, to_body
+from pseudocron.site.notifier import LONG_POLL
+from pseudocron.site.site import Site
+from pseudocron.stores.transaction import Transaction, transact
 
 
-def signature(runtime: Runtime, queues: Collection[str] | None) -> str:
-    """Names what a runner here can do, so that during a deploy old code cannot shut out new."""
-    return digest(runtime.per_process(DeclaredSchedules).signature, *sorted(queues or ()))
-
-
-def lock_keys(runtime: Runtime, queues: Collection[str] | None) -> list[str]:
-    name = signature(runtime, queues)
-    return [f"run-lock:{name}:{slot}" for slot in range(runtime.settings.runners)]
-
-
-def reserve(runtime: Runtime, keys: list[str], token: str, pool: str, seconds: float) -> str:
+def reserve(site: Site, keys: list[str], token: str, pool: str, seconds: float) -> str:
     """Take the first free one of these keys, for a job process that is about to start."""
 
     def change(transaction: Transaction) -> str:
         transaction.load(keys)
         if key := next((key for key in keys if not transaction.get(key)), ""):
-            now = runtime.now()
+            now = site.now()
             data = LeaseData(token, "process", socket.gethostname(), 0, now, 1, starting_in=pool)
             transaction.put(key, lanes.RUNNERS, now + int(seconds * SECOND), to_body(data))
         return key
 
-    return transact(runtime.store, change)
+    return transact(site.store, change)
 
 
 class Lease:
-    def __init__(self, runtime: Runtime, kind: str, threads: int, ttl: float, token: str = "") -> None:
-        self._runtime = runtime
+    def __init__(self, site: Site, kind: str, threads: int, ttl: float, token: str = "") -> None:
+        self._site = site
         self._ttl = self._working_ttl = ttl
         self._let_go: Callable[[], None] = lambda: None
         self._data = LeaseData(
@@ -68,8 +55,8 @@ class Lease:
 
     def acquire(self, locks: Sequence[str] = ()) -> bool:
         """Take the first of these run locks that is free. With none, take a lease that needs no lock."""
-        self._locks, self._data.started = locks, self._runtime.now()
-        self._let_go = self._runtime.store.hold(self.token)
+        self._locks, self._data.started = locks, self._site.now()
+        self._let_go = self._site.store.hold(self.token)
         try:
             return self._move(locks or [self._own_key])
         finally:
@@ -78,15 +65,15 @@ class Lease:
 
     def adopt(self, key: str) -> None:
         """Take over the lease that `reserve` made for us. `valid_until` stays 0 if it is not there."""
-        self._key, self._data.started = key, self._runtime.now()
-        if self._runtime.store.get([key]):
-            self._let_go = self._runtime.store.hold(self.token)
+        self._key, self._data.started = key, self._site.now()
+        if self._site.store.get([key]):
+            self._let_go = self._site.store.hold(self.token)
             self.renew()
 
     def unlock(self) -> None:
         """Let another runner have the run lock, and keep the lease."""
         if self._locks and self.may_claim and self._move([self._own_key]):
-            self._runtime.notifier.notify()
+            self._site.notifier.notify()
 
     def lock_again(self) -> None:
         if not self.lost and not self.may_claim:
@@ -95,8 +82,8 @@ class Lease:
     def _move(self, keys: Sequence[str]) -> bool:
         def change(transaction: Transaction) -> str:
             transaction.load([*keys, self._key or self._own_key])
-            now = self._runtime.now()
-            self._runtime.per_process(ClockWatch).observe(now)  # no snapshot may have seen a step yet
+            now = self._site.now()
+            self._site.clock_watch.observe(now)  # no snapshot may have seen a step yet
             if mine := next((key for key in keys if self._owns(transaction, key)), ""):
                 return mine  # from a try whose reply was lost
             if self._key and not self._owns(transaction, self._key):
@@ -104,7 +91,7 @@ class Lease:
                 return ""
             for key in keys:
                 record = transaction.get(key)
-                if record is None or is_dead(self._runtime, record, now):
+                if record is None or is_dead(self._site, record, now):
                     transaction.delete(self._key or self._own_key)
                     self._put(transaction, key)
                     # Also makes this more than a create, which a full Redis would refuse.
@@ -113,7 +100,7 @@ class Lease:
             return ""
 
         asked = monotonic()
-        if key := transact(self._runtime.store, change):
+        if key := transact(self._site.store, change):
             self._key = key
             self._extend(asked)
         return bool(key)
@@ -128,7 +115,7 @@ class Lease:
             return key
 
         asked = monotonic()
-        key = "" if self.lost else transact(self._runtime.store, change)
+        key = "" if self.lost else transact(self._site.store, change)
         self._key, self.lost = key or self._key, not key
         self._extend(asked)
 
@@ -140,7 +127,7 @@ class Lease:
         self._ttl = max(self._working_ttl, 3 * LONG_POLL) if resting else self._working_ttl
         self._data.ttl = int(self._ttl * SECOND)
         if not resting:
-            self._runtime.notifier.notify()  # others must learn that it now ends sooner
+            self._site.notifier.notify()  # others must learn that it now ends sooner
         self.renew_at = 0.0  # in case this try fails
         self.renew()
 
@@ -153,11 +140,11 @@ class Lease:
         def change(transaction: Transaction) -> None:
             if self._owns(transaction, self._key):
                 transaction.delete(self._key)
-                status.report(transaction, "runner", self._runtime.now(), kind=self._data.kind)
+                status.report(transaction, "runner", self._site.now(), kind=self._data.kind)
 
         self.valid_until = 0.0
         try:
-            transact(self._runtime.store, change)
+            transact(self._site.store, change)
         finally:
             self._let_go()
 
@@ -166,7 +153,7 @@ class Lease:
         return record is not None and read_lease(record.body).token == self.token
 
     def _put(self, transaction: Transaction, key: str) -> None:
-        transaction.put(key, lanes.RUNNERS, self._runtime.now() + self._data.ttl, to_body(self._data))
+        transaction.put(key, lanes.RUNNERS, self._site.now() + self._data.ttl, to_body(self._data))
 
     def _extend(self, asked: float) -> None:
         # Without threads there is no heartbeat, so each job should start on a nearly full lease.

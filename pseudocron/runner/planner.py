@@ -1,22 +1,157 @@
-"""Reading the store for a dispatcher: what it may claim, and when to look again."""
+"""What is due for a runner in this process, and when more will be."""
 
+from collections.abc import Callable, Collection
+from functools import partial
 from time import monotonic
+from typing import NamedTuple
 
-from pseudocron.engine.snapshot import Opening, Snapshot
-from pseudocron.registry import registry
+from pseudocron import migration
+from pseudocron.jobs import dependencies, limits, outcomes, status
+from pseudocron.jobs.changes import change_jobs
+from pseudocron.jobs.limits import policy_tag
+from pseudocron.jobs.snapshot import DueLane, Snapshot
+from pseudocron.model import lanes
+from pseudocron.model.record import FOREVER, SECOND, Record
 from pseudocron.runner.claimer import Plan
 from pseudocron.runner.lease import Lease
-from pseudocron.runner.options import NEVER, Options
-from pseudocron.runner.poll import poll, rescue_and_poll
-from pseudocron.runtime import Runtime
+from pseudocron.runner.options import NEVER, JobProcesses, Options
+from pseudocron.runner.reporting import Reporter
+from pseudocron.runner.rescuer import Rescuer
+from pseudocron.schedules.declared import DeclaredSchedules
+from pseudocron.site.registry import registry
+from pseudocron.site.site import Site
+from pseudocron.stores.transaction import transact
 
 RESCUE_EVERY = 0.25  # seconds between looks for dead runners
 MANY_LANES = 300  # from here on a snapshot costs so much that it serves several claims
+_LEASE_WATCH = SECOND // 4  # between looks at a runner that has been given time to renew
+_PROCESS_WATCH = SECOND // 10  # between looks at whether isolated jobs need another process
+
+
+class Due(NamedTuple):
+    now: int
+    due_lanes: list[DueLane]
+    writes: list[
+        Callable[[], object]
+    ]  # what is due that is not a job, such as ticks and expiries; one chunk each
+    later: int  # the next due time or lease expiry
+    runners: list[Record]  # the leases of live runners, if they were read
+
+    @property
+    def any(self) -> bool:
+        return bool(self.due_lanes or self.writes)
+
+    @property
+    def wait(self) -> float:
+        return (self.later - self.now) / SECOND
+
+
+class Poller:
+    def __init__(
+        self,
+        site: Site,
+        schedules: DeclaredSchedules,
+        reporter: Reporter,
+        rescuer: Rescuer,
+        processes: JobProcesses,
+    ) -> None:
+        self._site, self._schedules, self._reporter = site, schedules, reporter
+        self._rescuer, self._processes = rescuer, processes
+        self._unblocked: set[str] = set()  # lanes of limits that an earlier deploy had
+
+    def lock_keys(self, queues: Collection[str] | None) -> list[str]:
+        name = self._schedules.signature(queues)
+        return [f"run-lock:{name}:{slot}" for slot in range(self._site.settings.runners)]
+
+    def wants_runner(self, due: Due) -> bool:
+        """There is work, and the run lock is free. Whoever holds it looks again after letting go."""
+        taken = {record.key for record in due.runners}
+        return due.any and not taken.issuperset(self.lock_keys(self._site.settings.queues))
+
+    def rescue_and_poll(
+        self,
+        queues: Collection[str] | None,
+        horizon: int = FOREVER,
+        *,
+        own_token: str = "",
+        isolates: bool = True,
+    ) -> Due:
+        """First take back the jobs of dead runners, other than `own_token`."""
+        snapshot = Snapshot(self._site)
+        if self._rescuer.rescue(snapshot, own_token):
+            snapshot = Snapshot(self._site)
+        due, runners = self.poll(snapshot, queues, horizon, isolates), snapshot.leases[0]
+        lease_ends = [one.at if one.at > due.now else due.now + _LEASE_WATCH for one in runners]
+        return due._replace(later=min([due.later, *lease_ends]), runners=runners)
+
+    def poll(self, snapshot: Snapshot, queues: Collection[str] | None, horizon: int, isolates: bool) -> Due:
+        """Schedules and events that are due after `horizon` are left out and, if it `isolates`, isolated jobs."""
+        now, (due_lanes, later) = snapshot.now, snapshot.due_lanes(queues)
+        if horizon < now:
+            due_lanes = [one for one in due_lanes if one.at <= horizon or not one.kind]
+        writes, until = self._due_writes(snapshot), min(now, horizon)
+        if (tick := self._schedules.next_due(until)) <= until:
+            writes.append(partial(self._schedules.tick, until))
+        times = [later, tick, snapshot.heads.get(lanes.EXPIRIES, FOREVER)]
+        times += [snapshot.heads[lane] for lane in snapshot.key_limits]
+        if isolates:
+            due_lanes, write, watch = self._processes.divide(snapshot, due_lanes, queues)
+            if write:
+                writes.append(write)
+            if watch:
+                times.append(now + _PROCESS_WATCH)
+        return Due(now, due_lanes, writes, min([at for at in times if at > now], default=FOREVER), [])
+
+    def _due_writes(self, snapshot: Snapshot) -> list[Callable[[], object]]:
+        site = self._site
+        found: list[Callable[[], object]] = []
+        if snapshot.old_lanes and (late := migration.movable(snapshot)):
+            found.append(partial(migration.move_some, site, late))
+        if lanes.NEW_EDGES in snapshot.heads:
+            found.append(partial(change_jobs, site, dependencies.link_some))
+        if lanes.RELEASES in snapshot.heads or lanes.OLD_RELEASES in snapshot.heads:
+            found.append(partial(change_jobs, site, dependencies.release_some))
+        if snapshot.heads.get(lanes.EXPIRIES, FOREVER) <= snapshot.now:
+            found.append(self._expire)
+        if snapshot.ended:
+            found.append(
+                partial(transact, site.store, partial(status.delete_ended, snapshot.ended, snapshot.now))
+            )
+        for lane in snapshot.key_limits:
+            hook, tag = lanes.parts(lanes.KEY_LIMITS, lane)
+            if not (handler := registry.handlers.get(hook)):
+                continue
+            if tag != policy_tag(handler.policy) and lane not in self._unblocked:
+                found.append(partial(self._unblock_some, lane))
+            elif snapshot.heads[lane] <= snapshot.now:
+                found.append(
+                    partial(change_jobs, site, partial(limits.reopen_some, lane=lane, policy=handler.policy))
+                )
+        return found
+
+    def _expire(self) -> None:
+        if jobs := change_jobs(self._site, outcomes.expire_some):
+            self._reporter.ended(jobs, "expired")
+            for job in jobs:
+                outcomes.log_expired(self._site, job)
+                self._reporter.signals.announce(job, None)
+
+    def _unblock_some(self, lane: str) -> None:
+        """Free the jobs that an earlier deploy's limits blocked. Once, so that old and new do not take turns."""
+        change_jobs(self._site, partial(limits.unblock_some, lane=lane))
+        if not self._site.store.count([lane], 1):
+            self._unblocked.add(lane)
+
+    def forget_store(self) -> None:
+        self._unblocked.clear()
 
 
 class Planner:
-    def __init__(self, runtime: Runtime, options: Options, lease: Lease, *, has_loop: bool) -> None:
-        self._runtime, self._options, self._lease, self._has_loop = runtime, options, lease, has_loop
+    """Keeps one runner's plans up to date."""
+
+    def __init__(self, site: Site, poller: Poller, options: Options, lease: Lease, *, has_loop: bool) -> None:
+        self._site, self._options, self._lease, self._has_loop = site, options, lease, has_loop
+        self._poller = poller
         self._rescue_at = 0.0
         self.for_threads = self.for_loop = Plan([], 0, 0)
         self.look_at = NEVER  # by time.monotonic: when something next falls due
@@ -24,7 +159,7 @@ class Planner:
     @property
     def backlog(self) -> bool:
         """Whether due jobs were left unclaimed."""
-        return bool(self.for_threads.openings or self.for_loop.openings)
+        return bool(self.for_threads.due_lanes or self.for_loop.due_lanes)
 
     @property
     def all_taken(self) -> bool:
@@ -35,30 +170,30 @@ class Planner:
         return monotonic() >= self.for_threads.good_until or not self.for_threads.usable
 
     def refresh(self, *, holds_jobs: bool) -> bool:
-        """Read the store afresh, and do the chores that are due. True if there were any."""
-        runtime, options, began = self._runtime, self._options, monotonic()
+        """Read the store afresh, and make the writes that are due. True if there were any."""
+        site, options, began = self._site, self._options, monotonic()
         horizon = options.horizon if options.only is None else -1
         if began >= self._rescue_at:
             self._rescue_at = began + RESCUE_EVERY
-            work = rescue_and_poll(
-                runtime, options.queues, horizon, own_token=self._lease.token, isolates=options.isolates
+            due = self._poller.rescue_and_poll(
+                options.queues, horizon, own_token=self._lease.token, isolates=options.isolates
             )
-            self.look_at = monotonic() + work.wait
+            self.look_at = monotonic() + due.wait
         else:
-            work = poll(runtime, Snapshot(runtime), options.queues, horizon, options.isolates)
-            self.look_at = min(monotonic() + work.wait, self._rescue_at)  # it does not show when leases end
-        threaded, on_loop = work.openings, list[Opening]()
+            due = self._poller.poll(Snapshot(site), options.queues, horizon, options.isolates)
+            self.look_at = min(monotonic() + due.wait, self._rescue_at)  # it does not show when leases end
+        threaded, on_loop = due.due_lanes, list[DueLane]()
         if self._has_loop and options.only is None:
-            threaded = [one for one in work.openings if not registry.is_async(one.hook)]
-            on_loop = [one for one in work.openings if registry.is_async(one.hook)]
-        costly = len(threaded) > MANY_LANES and not work.chores
-        self.for_threads = Plan(threaded, work.now, horizon, 5 * (monotonic() - began) if costly else 0)
-        self.for_loop = Plan(on_loop, work.now, horizon)
-        if work.due or holds_jobs:
-            runtime.notifier.note_work()
-        self._lease.set_resting(options.linger == NEVER and runtime.notifier.may_sleep and not runtime.clock)
-        for chore in work.chores:
-            chore()
-        if work.chores:
-            runtime.notifier.notify()
-        return bool(work.chores)
+            threaded = [one for one in due.due_lanes if not registry.is_async(one.hook)]
+            on_loop = [one for one in due.due_lanes if registry.is_async(one.hook)]
+        costly = len(threaded) > MANY_LANES and not due.writes
+        self.for_threads = Plan(threaded, due.now, horizon, 5 * (monotonic() - began) if costly else 0)
+        self.for_loop = Plan(on_loop, due.now, horizon)
+        if due.any or holds_jobs:
+            site.notifier.note_work()
+        self._lease.set_resting(options.linger == NEVER and site.notifier.may_sleep and not site.clock)
+        for write in due.writes:
+            write()
+        if due.writes:
+            site.notifier.notify()
+        return bool(due.writes)

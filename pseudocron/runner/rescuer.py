@@ -3,96 +3,84 @@
 import logging
 from functools import partial
 
-from pseudocron import signals
-from pseudocron.engine import isolation
-from pseudocron.engine.changes import change_jobs
-from pseudocron.engine.leases import LeaseData, is_dead, is_in_doubt, read_lease
-from pseudocron.engine.outcomes import Outcome, finish, read_or_fail, timed_out
-from pseudocron.engine.snapshot import Snapshot
-from pseudocron.engine.transaction import Transaction, transact
-from pseudocron.engine.transitions import Change
+from pseudocron.jobs import status
+from pseudocron.jobs.changes import change_jobs
+from pseudocron.jobs.outcomes import Outcome, finish, read_or_fail, timed_out
+from pseudocron.jobs.snapshot import LeaseData, Snapshot, is_dead, is_in_doubt, read_lease
+from pseudocron.jobs.transitions import Change
 from pseudocron.model import lanes
-from pseudocron.model.body import to_body
 from pseudocron.model.errors import JobTimedOut
 from pseudocron.model.job import job_id, read_job
-from pseudocron.model.record import SECOND, Record
-from pseudocron.registry import registry
-from pseudocron.runner.signals import SignalSender, send
-from pseudocron.runtime import Runtime
+from pseudocron.model.record import SECOND, Record, to_body
+from pseudocron.runner.reporting import Reporter
+from pseudocron.site.site import Site
+from pseudocron.stores.transaction import Transaction, transact
 
 LOST = "Its runner died or lost its lease while holding this job"
 
 
-class Watched:
-    """The tokens of this process's job processes, which it rescues once it knows how they ended."""
+class Rescuer:
+    def __init__(self, site: Site, reporter: Reporter) -> None:
+        self._site, self._reporter = site, reporter
+        # The tokens of this process's job processes, which are rescued once it is known how they ended.
+        self.watched: set[str] = set()
 
-    def __init__(self, _runtime: Runtime) -> None:
-        self.tokens: set[str] = set()
+    def rescue(self, snapshot: Snapshot, own_token: str = "") -> bool:
+        """True if it changed anything that a snapshot shows."""
+        site, (alive, dead) = self._site, snapshot.leases
+        if misdated := [record for record in alive if _corrected(site, record, snapshot.now)]:
+            transact(site.store, partial(_correct, site, [record.key for record in misdated]))
+        keys = {read_lease(record.body).token: record.key for record in dead}
+        tokens = (snapshot.abandoned() | keys.keys()) - {own_token} - self.watched
+        if expired := [record.key for record in dead if record.at <= snapshot.now]:
+            transact(site.store, partial(_touch, expired))
+        for token in tokens:
+            self._rescue(token, keys.get(token), "")
+        return bool(tokens or misdated)
 
+    def rescue_known_dead(self, key: str, token: str, ending: str, expected: bool = False) -> None:
+        """For a job process that we have seen end, so that nobody waits for its lease to run out."""
+        self._rescue(token, key, ending, expected)
+        self._site.notifier.notify()
 
-def rescue(runtime: Runtime, snapshot: Snapshot, own_token: str = "") -> bool:
-    """True if it changed anything that a snapshot shows."""
-    alive, dead = snapshot.leases
-    if misdated := [record for record in alive if _corrected(runtime, record, snapshot.now)]:
-        transact(runtime.store, partial(_correct, runtime, [record.key for record in misdated]))
-    keys = {read_lease(record.body).token: record.key for record in dead}
-    tokens = (snapshot.abandoned() | keys.keys()) - {own_token} - runtime.per_process(Watched).tokens
-    if expired := [record.key for record in dead if record.at <= snapshot.now]:
-        transact(runtime.store, partial(_touch, expired))
-    for token in tokens:
-        _rescue(runtime, token, keys.get(token), "")
-    return bool(tokens or misdated)
-
-
-def rescue_known_dead(runtime: Runtime, key: str, token: str, ending: str, expected: bool = False) -> None:
-    """For a job process that we have seen end, so that nobody waits for its lease to run out."""
-    _rescue(runtime, token, key, ending, expected)
-    runtime.notifier.notify()
-
-
-def _rescue(runtime: Runtime, token: str, key: str | None, ending: str, expected: bool = False) -> None:
-    lease, jobs = change_jobs(runtime, partial(_take_back, runtime, token, key, ending))
-    if lease and lease.starting_in and not expected:
-        reason = f"A job process {ending or 'did not load the app in time'}. Set `app` to what loads the site"
-        isolation.note_no_process(runtime, reason, lease.starting_in)
-    if not jobs:
-        return
-    cause = f"A job process {ending}" if ending else "A runner died or lost its lease"
-    runtime.log(logging.WARNING, "%s; took back %d job(s)", cause, len(jobs))
-    runtime.notifier.notify()
-    for kind in {outcome.kind for _, outcome in jobs}:
-        ended = [job for job, outcome in jobs if outcome.kind == kind]
-        send(signals.jobs_ended, runtime, runtime, jobs=ended, outcome=kind)
-    for job, outcome in jobs:
-        hook = read_job(job.body).hook
-        if (
-            outcome.isolate
-            and lanes.state_of(job.lane) == "waiting"
-            and registry.policy(hook).isolate is None
-        ):
-            isolation.note_moved_job(runtime, job_id(job.key), hook, "was running at two crashes")
-        error = JobTimedOut(outcome.error) if outcome.kind == "error" else None
-        if error:
-            runtime.log(logging.ERROR, "Job %s (%s): %s", job_id(job.key), read_job(job.body).name, error)
-        runtime.per_process(SignalSender).announce(job, error)
+    def _rescue(self, token: str, key: str | None, ending: str, expected: bool = False) -> None:
+        site = self._site
+        lease, jobs = change_jobs(site, partial(_take_back, site, token, key, ending))
+        if lease and lease.starting_in and not expected:
+            reason = (
+                f"A job process {ending or 'did not load the app in time'}. Set `app` to what loads the site"
+            )
+            status.note_no_process(site, reason, lease.starting_in)
+        if not jobs:
+            return
+        cause = f"A job process {ending}" if ending else "A runner died or lost its lease"
+        site.log(logging.WARNING, "%s; took back %d job(s)", cause, len(jobs))
+        site.notifier.notify()
+        for kind in {outcome.kind for _, outcome in jobs}:
+            self._reporter.ended([job for job, outcome in jobs if outcome.kind == kind], kind)
+        for job, outcome in jobs:
+            error = JobTimedOut(outcome.error) if outcome.kind == "error" else None
+            if error:
+                site.log(logging.ERROR, "Job %s (%s): %s", job_id(job.key), read_job(job.body).name, error)
+            self._reporter.signals.announce(job, error)
 
 
-def _corrected(runtime: Runtime, record: Record, now: int) -> Record | None:
+def _corrected(site: Site, record: Record, now: int) -> Record | None:
     """The lease as it should be, if the clock may have stepped since it was renewed."""
     lease = read_lease(record.body)
-    if record.at <= now and is_in_doubt(runtime, lease):
+    if record.at <= now and is_in_doubt(site, lease):
         # Its owner renews by a clock that does not step, so this is time enough if it is at work.
         lease.extended = True
-        ttl = lease.ttl or int(runtime.settings.lock_ttl * SECOND)
+        ttl = lease.ttl or int(site.settings.lock_ttl * SECOND)
         return Record(record.key, record.lane, now + ttl // 2, to_body(lease))
     if lease.ttl and record.at > now + 2 * lease.ttl:
         return Record(record.key, record.lane, now + lease.ttl, record.body)
     return None
 
 
-def _correct(runtime: Runtime, keys: list[str], transaction: Transaction) -> None:
+def _correct(site: Site, keys: list[str], transaction: Transaction) -> None:
     for record in filter(None, map(transaction.get, keys)):
-        if new := _corrected(runtime, record, runtime.now()):
+        if new := _corrected(site, record, site.now()):
             transaction.put(new.key, new.lane, new.at, new.body)
 
 
@@ -103,7 +91,7 @@ def _touch(keys: list[str], transaction: Transaction) -> None:
 
 
 def _take_back(
-    runtime: Runtime, token: str, key: str | None, ending: str, change: Change
+    site: Site, token: str, key: str | None, ending: str, change: Change
 ) -> tuple[LeaseData | None, list[tuple[Record, Outcome]]]:
     """`ending` says how the runner died, if we saw it."""
     lease = None
@@ -114,13 +102,13 @@ def _take_back(
             not stored
             or not lease
             or lease.token != token
-            or not (ending or is_dead(runtime, stored, change.now))
+            or not (ending or is_dead(site, stored, change.now))
         ):
             return None, []  # it has renewed or moved its lease, or another rescuer came first
         change.delete(key)
     records = change.scan([lanes.RUNNING + token], 100_000)
     jobs = [(record, data) for record in records if (data := read_or_fail(change, record))]
-    # A death is blamed on a suspect only if no other, of as long a record, was running.
+    # Charge the crash to a job only if it was the sole suspect running. A repeat suspect comes before others.
     suspects = [data for _, data in jobs if data.started_as_suspect]
     suspects = [data for data in suspects if data.repeat_suspect] or suspects
     culprit = suspects[0] if len(suspects) == 1 else None
@@ -138,6 +126,5 @@ def _take_back(
                 "lost", data.started, change.now, error=f"Its process {ending}" if ending else LOST
             )
             outcome.blamed = data is culprit
-            outcome.isolate = data.started_as_suspect and not data.isolated
         taken.append((finish(change, record, outcome), outcome))
     return lease, taken

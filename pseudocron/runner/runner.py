@@ -6,20 +6,15 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
-from pseudocron import hosts
-from pseudocron.engine.snapshot import Snapshot
+from pseudocron.jobs.snapshot import Snapshot
 from pseudocron.model.errors import StoreError
 from pseudocron.model.record import FOREVER
-from pseudocron.runner import shutdown
 from pseudocron.runner.dispatcher import FLUSH, Dispatcher
-from pseudocron.runner.lease import Lease, lock_keys
+from pseudocron.runner.lease import Lease
 from pseudocron.runner.options import NEVER, Options
-from pseudocron.runner.poll import rescue_and_poll
-from pseudocron.runner.processes.launcher import Launcher
-from pseudocron.runner.rescuer import rescue
-from pseudocron.runner.signals import SignalSender
-from pseudocron.runtime import Runtime
-from pseudocron.twins import awaiting_loop
+from pseudocron.runner.services import Services, stopping_at_exit
+from pseudocron.site import hosts
+from pseudocron.util.coroutines import awaiting_loop
 
 # At exit a web worker waits this long for its jobs, since visitors may be waiting for its successor. The
 # wait triples each time a job has been interrupted, so that frequent recycling cannot keep it from ending.
@@ -32,8 +27,9 @@ INLINE_LEASE = 300.0  # seconds, where the host's request limit is unknown
 class Runner:
     """`kind` says what started it. A "worker" takes no run lock, so any number can work side by side."""
 
-    def __init__(self, runtime: Runtime, kind: str, options: Options) -> None:
-        self._runtime = runtime
+    def __init__(self, services: Services, kind: str, options: Options) -> None:
+        self._services, self._site = services, services.site
+        self._processes, self._signals = services.processes, services.reporter.signals
         self._kind = kind
         self._pid = os.getpid()
         self._dispatcher: Dispatcher | None = None
@@ -45,30 +41,34 @@ class Runner:
     def stopping(self) -> bool:
         return self.options.stopping
 
+    @property
+    def has_jobs(self) -> bool:
+        return bool(self._dispatcher and self._dispatcher.completer.held)
+
     def drain(self, locked: Callable[[], None] = lambda: None, *, background: bool = False) -> int:
         """Work until nothing is left, and return how many attempts ran: 0 if another runner has the lock.
 
         `locked` is called once the lock is taken. In the `background`, it hears notifications from other
         processes, and does not wait for the receivers of signals.
         """
-        runtime, options = self._runtime, self.options
+        site, options = self._site, self.options
         self._idle.clear()
-        runtime.notifier.add(options.waker.notified, remote=background)
+        site.notifier.add(options.waker.notified, remote=background)
         options.waker.notified()  # for work whose notification came just before we listened
         try:
-            with shutdown.stopping_at_exit(self):
-                if background or runtime.per_process(Launcher).role.stays:
+            with stopping_at_exit(self):
+                if background or self._processes.role.stays:
                     return self._drain(locked, background=background)
                 return self._drain_with_processes(locked)
         finally:
-            runtime.notifier.remove(options.waker.notified)
+            site.notifier.remove(options.waker.notified)
             if self.stopping or not background:
-                runtime.per_process(SignalSender).wait(FIRST_GRACE if options.shutting_down else None)
+                self._signals.wait(FIRST_GRACE if options.shutting_down else None)
             self._idle.set()
 
     def _drain_with_processes(self, locked: Callable[[], None]) -> int:
         """The job processes of a script or a command keep to its bounds, and it waits for them."""
-        launcher, options = self._runtime.per_process(Launcher), self.options
+        launcher, options = self._processes, self.options
         if launcher.role.is_job_process or not options.isolates:
             return self._drain(locked)
         launcher.role.horizon, launcher.role.stop_by = options.horizon, options.stop_by
@@ -83,7 +83,7 @@ class Runner:
 
     def _wait_for_processes(self) -> None:
         """After a signal, only for the grace. A job that needs longer goes on without us."""
-        launcher = self._runtime.per_process(Launcher)
+        launcher = self._processes
         while launcher.has_children and time.monotonic() < self.options.give_up_at:
             self.options.waker.sleep(PROCESS_POLL)
 
@@ -91,9 +91,11 @@ class Runner:
         self, locked: Callable[[], None], *, background: bool = False, wait_for_processes: bool = False
     ) -> int:
         options, attempts = self.options, 0
+        while not self.stopping and self._services.migration.continue_pass():
+            pass
         while not self.stopping and (lease := self._acquire()):
             locked()
-            dispatcher = self._dispatcher = Dispatcher(self._runtime, lease, options)
+            dispatcher = self._dispatcher = Dispatcher(self._services, lease, options)
             try:
                 dispatcher.work()
             finally:
@@ -101,12 +103,12 @@ class Runner:
                     lease.release()
             attempts += dispatcher.attempts
             if attempts and not options.threads and self._kind != "call":
-                self._runtime.per_process(Launcher).note_inline_run()
+                self._processes.note_inline_run()
             # Whoever added work while we held the lock left it to us.
             if self.stopping or options.only is not None:
                 break
             if not background:
-                self._runtime.per_process(SignalSender).wait()  # a receiver may add work
+                self._signals.wait()  # a receiver may add work
             if not self._has_work(wait_for_processes=wait_for_processes):
                 break
             if not dispatcher.attempts:
@@ -114,26 +116,29 @@ class Runner:
         return attempts
 
     def _has_work(self, *, wait_for_processes: bool) -> bool:
-        runtime, options = self._runtime, self.options
-        launcher = runtime.per_process(Launcher)
+        options, launcher = self.options, self._processes
         while True:
             waiting = wait_for_processes and launcher.has_children
-            if rescue_and_poll(runtime, options.queues, options.horizon, isolates=options.isolates).due:
+            if self._services.poller.rescue_and_poll(
+                options.queues, options.horizon, isolates=options.isolates
+            ).any:
                 return True
             if not waiting or self.stopping:
                 return False
             options.waker.sleep(PROCESS_POLL)
 
     def _acquire(self) -> Lease | None:
-        runtime, options = self._runtime, self.options
-        ttl = runtime.settings.lock_ttl
+        site, options = self._site, self.options
+        ttl = site.settings.lock_ttl
         if not options.threads:
             ttl = max(ttl, hosts.request_limit() or INLINE_LEASE)
-        lease = Lease(runtime, self._kind, options.threads, ttl)
+        lease = Lease(site, self._kind, options.threads, ttl)
         lockless = self._kind == "worker" or options.only is not None
-        if lease.acquire(() if lockless else lock_keys(runtime, options.queues)):
+        if lease.acquire(() if lockless else self._services.poller.lock_keys(options.queues)):
             return lease
-        rescue(runtime, Snapshot(runtime))  # the lock's owner may be frozen, and its lease in doubt
+        self._services.rescuer.rescue(
+            Snapshot(site)
+        )  # the lock's owner may be frozen, and its lease in doubt
         return None
 
     def stop(self, grace: float) -> None:
@@ -142,7 +147,7 @@ class Runner:
 
     def shut_down(self) -> None:
         held = list(self._dispatcher.completer.held) if self._dispatcher else []
-        interruptions = max((execution.data.interruptions for execution in held), default=0)
+        interruptions = max((claim.data.interruptions for claim in held), default=0)
         grace = min(FIRST_GRACE * 3 ** min(interruptions, 5), LONGEST_GRACE)
         if self._pid == os.getpid():
             self.stop(grace)
@@ -150,7 +155,7 @@ class Runner:
 
 
 def one_off(
-    runtime: Runtime,
+    services: Services,
     *,
     threads: int | None = None,
     queues: Collection[str] | None = None,
@@ -162,31 +167,32 @@ def one_off(
 
     With `only`, it takes no run lock, and runs just the jobs with these keys, if they may start now.
     """
-    threads = runtime.settings.threads if threads is None else threads
-    options = Options(threads, queues or runtime.settings.queues, horizon=runtime.now())
+    site = services.site
+    threads = site.settings.threads if threads is None else threads
+    options = Options(threads, queues or site.settings.queues, horizon=site.now())
     options.loop = awaiting_loop()
     options.stop_by = time.monotonic() + budget
     options.only = None if only is None else list(dict.fromkeys(only))
-    return Runner(runtime, kind, options)
+    return Runner(services, kind, options)
 
 
 class Worker(Runner):
     """A runner that stays until it is stopped."""
 
     def __init__(
-        self, runtime: Runtime, *, threads: int | None = None, queues: Collection[str] | None = None
+        self, services: Services, *, threads: int | None = None, queues: Collection[str] | None = None
     ) -> None:
-        settings = runtime.settings
+        settings = services.site.settings
         options = Options(threads or settings.threads, queues or settings.queues, linger=NEVER, patient=True)
-        super().__init__(runtime, "worker", options)
-        runtime.per_process(Launcher).role.stays = True
+        super().__init__(services, "worker", options)
+        services.processes.role.stays = True
 
     def serve(self) -> None:
         while not self.stopping:
-            drained = self._runtime.log.guard("run due jobs", lambda: self.drain(background=True))
+            drained = self._site.log.guard("run due jobs", lambda: self.drain(background=True))
             if drained is None and not self.stopping:
                 time.sleep(0.5)
-        launcher = self._runtime.per_process(Launcher)
+        launcher = self._processes
         launcher.close(at_once=launcher.role.everything)
         self._wait_for_processes()
         if launcher.role.everything:

@@ -1,22 +1,29 @@
-"""What a dispatcher does beside claiming and recording: it watches running jobs, and prunes."""
+"""Looking after the jobs that a runner has started: those that hang, wait for others, or outlast the runner."""
 
+import logging
 import threading
 from contextlib import suppress
 from time import monotonic
 
-from pseudocron import signals
-from pseudocron.engine import isolation
-from pseudocron.model.errors import StoreError
-from pseudocron.runner import time_limits
+from pseudocron.attempt.claim import Claim, RunningAttempt
+from pseudocron.jobs import status
+from pseudocron.jobs.job import Job
+from pseudocron.jobs.outcomes import Outcome, cut_off, timed_out
+from pseudocron.model import lanes
+from pseudocron.model.errors import Fail, JobTimedOut, StoreError
+from pseudocron.model.policy import FREE_CUT_OFFS
 from pseudocron.runner.completer import Completer
 from pseudocron.runner.executors import Executors
 from pseudocron.runner.lease import Lease
-from pseudocron.runner.pruner import Pruner
-from pseudocron.runner.signals import send
-from pseudocron.runtime import Runtime
+from pseudocron.runner.options import Options
+from pseudocron.runner.reporting import Reporter
+from pseudocron.site.registry import registry
+from pseudocron.site.site import Site
 
 SYNC = 0.05  # seconds between reads of the running jobs' records, at least
 RESTING_PRUNE = 3600.0  # seconds between prunings by a worker that rests
+STUCK_AFTER_CANCEL = 60.0  # seconds
+_MOST_ANCESTORS = 100  # of an awaited job, to look at
 
 
 class Every:
@@ -31,36 +38,74 @@ class Every:
 
 
 class Upkeep:
-    def __init__(self, runtime: Runtime, lease: Lease, completer: Completer, executors: Executors) -> None:
-        self._runtime, self._lease, self._completer, self._executors = runtime, lease, completer, executors
-        self._pruner = runtime.per_process(Pruner)
-        self._pulse, self._resting_prune = Every(1), Every(RESTING_PRUNE)
+    """What a dispatcher does beside claiming and recording."""
+
+    def __init__(
+        self,
+        site: Site,
+        options: Options,
+        lease: Lease,
+        completer: Completer,
+        executors: Executors,
+        reporter: Reporter,
+    ) -> None:
+        self._site, self._options, self._lease = site, options, lease
+        self._completer, self._executors, self._reporter = completer, executors, reporter
+        self._save_stats, self._resting_prune = Every(1), Every(RESTING_PRUNE)
         self.sync = Every(SYNC)
         self._syncing = threading.Lock()
+        self._overdue: set[Claim] = set()
+        self._retired = False
+        self.retiring = False  # hung jobs have used up the threads, so the runner is to claim no more
 
     def step(self, *, is_idle: bool, may_prune: bool) -> bool:
         """True if there is more to prune."""
-        runtime = self._runtime
+        site = self._site
         if self.sync.due():
             self._watch_running()
-        if self._pulse.due():
-            send(signals.runner_idled, runtime, runtime, last=False)
-        if is_idle and runtime.notifier.is_settled:
-            runtime.log.guard("tidy the store", runtime.store.tidy)
+        if self._save_stats.due():
+            self._reporter.stats.flush(everything=False)
+        if is_idle and site.notifier.is_settled:
+            site.log.guard("tidy the store", site.store.tidy)
         has_time = self._resting_prune.due() if self._lease.resting else not self._completer.held
-        return may_prune and self._pruner.step(idle=has_time)
+        return may_prune and self._reporter.pruner.step(idle=has_time)
 
     def _watch_running(self) -> None:
-        runtime, loop = self._runtime, self._executors.loop
+        loop = self._executors.loop
         if loop:
             loop.cancel_stopped()
-        running = [execution for execution in list(self._completer.held) if execution.running]
+        running = self._completer.running()
         # One on a loop is overdue only once it has ignored being cancelled.
-        watched = [one for one in running if not one.loop or one.cancelled_at or one.past_time_limit(times=2)]
-        self._executors.stand_in_for(time_limits.watch(runtime, self._lease, watched))
+        overdue = {one.claim for one in running if one.past_time_limit(times=2 if one.loop else 1)}
+        for attempt in running:
+            if attempt.claim in overdue and attempt.claim not in self._overdue and not attempt.has_hard_limit:
+                message = "Job %s (%s) is past its time limit, and keeps its thread until it returns"
+                claim = attempt.claim
+                self._site.log(logging.WARNING, message, claim.id, claim.data.name, job=claim.log_fields)
+        self._overdue = overdue
+        ignoring = {one.claim for one in running if _ignores_cancel(one.claim)}
+        far_overdue = {
+            one.claim for one in running if one.past_time_limit(times=2) and not one.has_hard_limit
+        }
+        self._lease.report(_ids(overdue), _ids(ignoring | far_overdue))
+        self._replace_hanging(overdue | ignoring)
         if loop and (blocker := loop.blocker()):
-            isolation.note_blocked_loop(runtime, blocker.id, blocker.data.hook)
+            status.note_blocked_loop(self._site, blocker.id, blocker.data.hook)
         self._completer.sync()
+
+    def _replace_hanging(self, hanging: set[Claim]) -> None:
+        """Only the end of a process frees a thread that hangs. That is the last resort, and waits for the rest."""
+        server = self._options.server
+        enough = self._executors.stand_in_for(hanging)
+        self.retiring = self._retired or (not enough and server is not None and server.replaces_workers)
+        if server and self.retiring and not self._retired and hanging.issuperset(list(self._completer.held)):
+            self._retired = True
+            message = (
+                "Jobs that hang have used up this web worker's threads, so it makes way for a new one. "
+                "Give their task isolate=True"
+            )
+            self._site.log(logging.ERROR, message)
+            server.retire_worker()
 
     def sync_aside(self) -> None:
         """For a runner without threads, whose job must still not wait for the store."""
@@ -76,3 +121,105 @@ class Upkeep:
                 self._completer.sync()
         finally:
             self._syncing.release()
+
+    def hand_back_running(self) -> None:
+        """For a runner that has to go while it still holds jobs."""
+        site, completer = self._site, self._completer
+        completer.stop_all()
+        outcomes = {claim: claim.outcome or self._outcome_at_exit(claim) for claim in list(completer.held)}
+        jobs = completer.finish_all(outcomes)
+        site.log(logging.WARNING, "Shutting down; handed back %d running job(s)", len(jobs))
+        for claim, job in jobs.items():
+            outcome, times = outcomes[claim], claim.data.cut_offs + 1
+            if outcome.cut_off and times >= FREE_CUT_OFFS:
+                status.note_cut_off(site, claim.id, claim.data.hook, times)
+            error = (outcome.raised or JobTimedOut(outcome.error)) if outcome.kind == "error" else None
+            self._reporter.signals.announce(job, error)
+        site.notifier.notify()
+
+    def _outcome_at_exit(self, claim: Claim) -> Outcome:
+        attempt, now, options = claim.attempt, self._site.now(), self._options
+        if attempt and attempt.has_own_limit and attempt.past_time_limit():
+            return timed_out(claim.data, attempt.started, now, "its process was stopped")
+        if attempt and options.shutting_down and not options.is_job_process:
+            return cut_off(claim.data, attempt.started, now)
+        return Outcome(
+            "interrupted", attempt.started if attempt else 0, now, error="Interrupted by a shutdown"
+        )
+
+
+def _ignores_cancel(claim: Claim) -> bool:
+    return 0 < claim.cancelled_at < monotonic() - STUCK_AFTER_CANCEL
+
+
+def _ids(claims: set[Claim]) -> list[str]:
+    return sorted({claim.id for claim in claims})
+
+
+class Waits:
+    """The jobs that are in `Job.wait`. They may hold every thread, so what they wait for gets others."""
+
+    def __init__(self) -> None:
+        self.needed: dict[Claim, list[str]] = {}  # keys of the waiting jobs that must run for its wait to end
+        self._endless: dict[Claim, Job] = {}  # what each waits for with no timeout
+        self._for_slot: set[Claim] = set()  # those that wait for a job that needs the slot that they hold
+
+    def begin(self, claim: Claim, job: Job, forever: bool) -> None:
+        """Raises if an endless wait could never end."""
+        if forever:
+            self._endless[claim] = job
+        keys, unseen = list[str](), [job]
+        for _ in range(_MOST_ANCESTORS):
+            if not unseen:
+                break
+            one = unseen.pop()
+            if forever:
+                self._refuse_deadlock(claim, job, one)
+            if one.data.blockers:
+                unseen += one.blocked_by
+            elif one.state == "waiting":
+                keys.append(one.record.key)
+            elif forever:
+                unseen += [awaited for waiter, awaited in self._endless.copy().items() if waiter.id == one.id]
+        if keys:
+            self.needed[claim] = keys
+
+    def end(self, claim: Claim) -> None:
+        self._endless.pop(claim, None)
+        self._for_slot.discard(claim)
+
+    def _refuse_deadlock(self, claim: Claim, awaited: Job, needed: Job) -> None:
+        if needed.id == claim.id:
+            raise Fail(f"It waits for the job {awaited.id}, which cannot end before it does")
+        if (
+            _blocks_loop(claim.attempt)
+            and needed.state in ("waiting", "running")
+            and registry.is_async(needed.hook)
+        ):
+            raise Fail(
+                f"It blocks the event loop to wait for the job {needed.id}, which needs that loop. "
+                "Use await job.await_(), or queue what follows with after="
+            )
+        if needed.state == "waiting" and not needed.data.blockers and self._needs_our_slot(claim, needed):
+            raise Fail(
+                f"It waits for the job {needed.id}, which needs the concurrency slot that it holds. "
+                "Queue what follows with after= instead"
+            )
+
+    def _needs_our_slot(self, claim: Claim, job: Job) -> bool:
+        """True once every slot of the limit is held by a job that waits in this way."""
+        data = claim.data
+        if not data.holds or job.hook != data.hook:
+            return False
+        blocked = job.record.lane.startswith(lanes.BLOCKED)
+        if any(data.holds) and not (blocked and lanes.waiting(job.record.lane).mode in data.holds):
+            return False
+        self._for_slot.add(claim)
+        stuck = [
+            one for one in list(self._for_slot) if (one.data.hook, one.data.holds) == (data.hook, data.holds)
+        ]
+        return len(stuck) >= registry.policy(data.hook).concurrency
+
+
+def _blocks_loop(attempt: RunningAttempt | None) -> bool:
+    return bool(attempt and attempt.loop and attempt.loop.is_current)

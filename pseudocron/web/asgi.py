@@ -1,27 +1,91 @@
-"""What every request to an ASGI app passes through. Our own pages are the WSGI ones, served from threads."""
+"""What every request to an ASGI app passes through, and its lifespan.
 
+Jobs start once the app has started, and stop before it does. Our own pages are the WSGI ones, served from threads.
+"""
+
+import asyncio
 from collections.abc import Callable, Iterable
 from functools import partial
 from string import punctuation
 from time import monotonic
 from typing import Any
 from urllib.parse import quote
-from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
-
-from a2wsgi import WSGIMiddleware
-from werkzeug.exceptions import NotFound
+from wsgiref.types import StartResponse, WSGIEnvironment
 
 from pseudocron.context import chosen
 from pseudocron.model.errors import InvalidInput
-from pseudocron.runtime import Runtime
-from pseudocron.twins import in_own_thread
+from pseudocron.util.coroutines import in_own_thread, uninterrupted
+from pseudocron.util.per_process import PerProcess
 from pseudocron.web import middleware as wsgi
 from pseudocron.web.interfaces import ASGIApplication, Message, Receive, Scope, Send, is_quart, is_starlette
-from pseudocron.web.lifespan import Lifespan, note_loop
 from pseudocron.web.loopback import PREFIX, TOKEN_HEADER
-from pseudocron.web.trigger import Trigger
+from pseudocron.web.middleware import ServedSite
 
-Dashboard = Callable[[Runtime], WSGIApplication]
+
+def note_loop(site: ServedSite) -> None:
+    """From now on, async jobs run on the app's loop. Of several, as under granian, the first stays."""
+    if not site.closed and (site.loop is None or not site.loop.is_running()):
+        site.loop = asyncio.get_running_loop()
+
+
+class Lifespan:
+    def __init__(self, app: ASGIApplication, site: ServedSite) -> None:
+        self._app = app
+        self._site = site
+        self._stopped = False  # by us, and not by `close()`
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        asked = answered = False
+
+        async def receive_for_app() -> Message:
+            nonlocal asked
+            asked = True
+            return await self._receive(receive)
+
+        async def send_for_app(message: Message) -> None:
+            nonlocal answered
+            if message["type"] == "lifespan.startup.complete":
+                await self._start()
+            await send(message)
+            answered = True
+
+        try:
+            await self._app(scope, receive_for_app, send_for_app)
+        except Exception:
+            # Raising at once is how an app, such as Django, says that it has no lifespan.
+            if asked:
+                raise
+        if not answered:
+            if not asked:
+                await receive()
+            await send_for_app({"type": "lifespan.startup.complete"})
+            await self._receive(receive)
+            await send({"type": "lifespan.shutdown.complete"})
+
+    async def _receive(self, receive: Receive) -> Message:
+        message = await receive()
+        if message["type"] == "lifespan.shutdown":
+            await self._stop()
+        return message
+
+    async def _start(self) -> None:
+        site = self._site
+        if self._stopped:  # tests, and adapters for serverless hosts, start one app many times
+            site.closed = self._stopped = False
+            site.hint.set(0)
+        note_loop(site)
+        trigger = site.trigger
+        await in_own_thread(lambda: site.log.guard("start the timer", lambda: trigger.start({})))
+
+    async def _stop(self) -> None:
+        """In a thread, since the jobs that are given time to end need the loop."""
+        site = self._site
+        self._stopped = self._stopped or not site.closed
+        try:
+            await uninterrupted(in_own_thread(lambda: site.log.guard("stop the jobs", site.close)))
+        finally:
+            site.loop = None
+
 
 _TOKEN = TOKEN_HEADER.lower().encode()
 
@@ -36,14 +100,14 @@ def check_installable(app: Any) -> None:
         raise InvalidInput("This app has already started. Call PseudoCron(app) where the app is made")
 
 
-def install(app: Any, runtime: Runtime, dashboard: Dashboard) -> None:
+def install(app: Any, site: ServedSite) -> None:
     """Serve a Quart, Starlette or FastAPI app in place."""
     if is_quart(app):
-        app.asgi_app = wsgi.in_place_of(app.asgi_app, wrap(app.asgi_app, runtime, dashboard))
+        app.asgi_app = wsgi.in_place_of(app.asgi_app, wrap(app.asgi_app, site))
         return
     from starlette.middleware import Middleware
 
-    ours, build = Middleware(wrap, runtime=runtime, dashboard=dashboard), app.build_middleware_stack
+    ours, build = Middleware(wrap, site=site), app.build_middleware_stack
 
     # With add_middleware, one that the app adds later would come before ours, and a host check or a login
     # there would refuse the request that starts jobs. Starlette has no other way to stay first, so we
@@ -58,13 +122,13 @@ def install(app: Any, runtime: Runtime, dashboard: Dashboard) -> None:
     app.build_middleware_stack = build_with_ours
 
 
-def wrap(app: ASGIApplication, runtime: Runtime, dashboard: Dashboard) -> ASGIApplication:
-    hint, lifespan = runtime.hint, Lifespan(app, runtime)
-    pages = wsgi.wrap(NotFound(), runtime, dashboard)
+def wrap(app: ASGIApplication, site: ServedSite) -> ASGIApplication:
+    hint, lifespan = site.hint, Lifespan(app, site)
+    bridge = PerProcess(partial(_bridge_to_pages, site))
 
     # A closure, since this is the one function whose every nanosecond a visitor pays for.
     async def middleware(scope: Scope, receive: Receive, send: Send) -> None:
-        token = chosen.set(runtime)  # what Flask's app context does: says which app's queue a view means
+        token = chosen.set(site)  # what Flask's app context does: says which app's queue a view means
         try:
             if monotonic() < hint.at and PREFIX not in scope.get("path", PREFIX):
                 await app(scope, receive, send)
@@ -77,26 +141,33 @@ def wrap(app: ASGIApplication, runtime: Runtime, dashboard: Dashboard) -> ASGIAp
         if scope["type"] == "lifespan":
             await lifespan(scope, receive, send)
             return
-        note_loop(runtime)
+        note_loop(site)
         if scope["type"] == "http" and _is_ours(scope):
-            await runtime.per_process(bridge)(_for_bridge(scope), partial(_as_coroutine, receive), send)
+            await bridge.get()(_for_bridge(scope), partial(_as_coroutine, receive), send)
             return
-        afterwards = await _visit(runtime, scope) if monotonic() >= hint.at else None
+        afterwards = await _visit(site, scope) if monotonic() >= hint.at else None
         try:
             await app(scope, receive, send)
         finally:
             if afterwards:
                 await in_own_thread(afterwards)
 
-    def bridge(_: Runtime) -> Any:
-        return WSGIMiddleware(serve_page)  # type: ignore[arg-type]
+    middleware.app = app  # type: ignore[attr-defined]
+    return middleware
+
+
+def _bridge_to_pages(site: ServedSite) -> Any:
+    """Made at the first request for one of our own paths."""
+    from a2wsgi import WSGIMiddleware
+    from werkzeug.exceptions import NotFound
+
+    pages = wsgi.wrap(NotFound(), site)
 
     def serve_page(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         environ["wsgi.input_terminated"] = True  # over HTTP/2, a form may come with no Content-Length
         return pages(environ, start_response)
 
-    middleware.app = app  # type: ignore[attr-defined]
-    return middleware
+    return WSGIMiddleware(serve_page)  # type: ignore[arg-type]
 
 
 def _root(scope: Scope) -> str:
@@ -120,11 +191,11 @@ async def _as_coroutine(receive: Receive) -> Message:
     return await receive()
 
 
-async def _visit(runtime: Runtime, scope: Scope) -> Callable[[], None] | None:
+async def _visit(site: ServedSite, scope: Scope) -> Callable[[], None] | None:
     def visit() -> Callable[[], None] | None:
-        return wsgi.visit(runtime, {"asgi.scope": scope})
+        return wsgi.visit(site, {"asgi.scope": scope})
 
-    if runtime.per_process(Trigger).mode:
+    if site.trigger.mode:
         return visit()
     try:
         return await in_own_thread(visit)  # the first one starts things, and in a test waits for them

@@ -3,16 +3,24 @@
 import inspect
 import sys
 from collections.abc import Awaitable, Callable, MutableMapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeGuard
 
+from pseudocron.args.classes import signature_of
 from pseudocron.model.errors import InvalidInput
-from pseudocron.model.typed.classes import signature_of
+
+if TYPE_CHECKING:
+    from flask import Flask
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 ASGIApplication = Callable[[Any, Any, Any], Awaitable[None]]  # each framework has its own types for the three
+
+
+def is_flask(app: object) -> "TypeGuard[Flask]":
+    module = sys.modules.get("flask.app")
+    return module is not None and isinstance(app, module.Flask)
 
 
 def is_starlette(app: object) -> bool:

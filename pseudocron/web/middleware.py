@@ -1,16 +1,122 @@
-"""What every request passes through."""
+"""What every request to a WSGI app passes through, and the two that start a run: the loopback and a ping."""
 
+import logging
+from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
+from urllib.parse import parse_qs
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from werkzeug.wsgi import ClosingIterator
-
-from pseudocron.runtime import Runtime
-from pseudocron.web.endpoints import PING_PATH, TOKEN_KEY, answer
-from pseudocron.web.loopback import PREFIX, RUN_PATH
+from pseudocron.model.errors import StoreError
+from pseudocron.site import hosts
+from pseudocron.site.site import Site
+from pseudocron.web import tokens
+from pseudocron.web.loopback import PREFIX, PROOF_HEADER, RUN_PATH, WAKE
 from pseudocron.web.trigger import Trigger
+
+PING_PATH = f"{PREFIX}/ping"
+TOKEN_KEY = "HTTP_X_PSEUDOCRON_TOKEN"
+LOCK_WAIT = 0.05  # seconds; the request must not hold a worker while the store is slow
+
+
+class ServedSite(Site):
+    """A site as the middleware sees it. Each process has its own of these two."""
+
+    @property
+    @abstractmethod
+    def trigger(self) -> Trigger: ...
+
+    @property
+    @abstractmethod
+    def dashboard(self) -> WSGIApplication:
+        """The app that answers everything else under `PREFIX`."""
+
+
+def _then(response: Iterable[bytes], call: Callable[[], None]) -> Iterable[bytes]:
+    """Make the call once the response has been sent."""
+    from werkzeug.wsgi import ClosingIterator  # only inline runs need it, and most sites have none
+
+    return ClosingIterator(response, call)
+
+
+def _reply(start_response: StartResponse, status: str, text: str, *extra: tuple[str, str]) -> list[bytes]:
+    body = f"{text}\n".encode()
+    headers = [
+        ("Content-Type", "text/plain"),
+        ("Content-Length", str(len(body))),
+        ("Cache-Control", "no-store"),
+    ]
+    start_response(status, [*headers, *extra])
+    return [body]
+
+
+def _started(site: ServedSite, environ: WSGIEnvironment) -> Trigger:
+    trigger = site.trigger
+    trigger.learn(environ)
+    trigger.start(environ)
+    return trigger
+
+
+def answer(
+    site: ServedSite, environ: WSGIEnvironment, start_response: StartResponse, *, ping: bool
+) -> Iterable[bytes]:
+    methods = ("GET", "HEAD", "POST") if ping else ("POST",)
+    token = environ.get(TOKEN_KEY, "")
+    if ping:
+        token = token or parse_qs(environ.get("QUERY_STRING", "")[:1000]).get("token", [""])[0]
+    patient = site.settings.trigger == "inline" or bool(hosts.threads_freeze(environ))
+    try:
+        if ping:
+            data = "" if _is_live_ping(site, token, patient) else None
+        else:
+            data = site.signer.verify("run", token, patient=patient)
+        if data is None:
+            return _reply(start_response, "403 Forbidden", "This needs a valid, unexpired token.")
+        if environ["REQUEST_METHOD"] not in methods:
+            return _reply(
+                start_response, "405 Method Not Allowed", "Use POST.", ("Allow", ", ".join(methods))
+            )
+        return (
+            _ping(site, environ, start_response) if ping else _run(site, environ, start_response, token, data)
+        )
+    except StoreError as error:
+        site.log.seldom("store", logging.ERROR, "Cannot start a run: %s", error)
+        return _reply(start_response, "503 Service Unavailable", "The store is not available.")
+
+
+def _is_live_ping(site: ServedSite, text: str, patient: bool) -> bool:
+    token = tokens.read(site, "ping", text, patient=patient)
+    wait = None if patient or site.testing else LOCK_WAIT
+    return token is not None and not site.trigger.revocations.has_ended(token, wait)
+
+
+def _run(
+    site: ServedSite, environ: WSGIEnvironment, start_response: StartResponse, token: str, data: str
+) -> Iterable[bytes]:
+    proof = PROOF_HEADER, site.signer.mac("proof", token)
+    site.trigger.loopback.woken_by_predecessor = data == WAKE
+    trigger = _started(site, environ)
+    if data == WAKE:
+        return _reply(start_response, "202 Accepted", "The timer is running.", proof)
+    if trigger.mode == "off" or data.partition("-")[0] != trigger.signature:
+        return _reply(start_response, "409 Conflict", "This process runs other hooks.", proof)
+    if not trigger.frozen:
+        trigger.background.start("loopback", LOCK_WAIT)
+    body = _reply(start_response, "202 Accepted", "Running.", proof)
+    if trigger.frozen:
+        return _then(body, lambda: trigger.after_loopback(environ))
+    return body
+
+
+def _ping(site: ServedSite, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+    trigger = _started(site, environ)
+    if trigger.frozen or site.testing:
+        # Before the reply, since some hosts freeze the process as soon as it is sent.
+        trigger.fire_wp_once()
+        return _reply(start_response, "200 OK", f"Ran {trigger.drain_inline('pinger')}.")
+    trigger.background.start("pinger", LOCK_WAIT)
+    return _reply(start_response, "202 Accepted", "Running.")
 
 
 class Wrapper:
@@ -47,6 +153,13 @@ class Wrapper:
                 super().__delattr__(name)
 
 
+def inner_app(middleware: object) -> object:
+    """What ours or another middleware wraps. By convention, they keep that under one of these names."""
+    if issubclass(type(middleware), Wrapper):
+        return cast(Wrapper, middleware)._wrapped
+    return getattr(middleware, "app", None) or getattr(middleware, "application", None)
+
+
 def in_place_of(app: object, middleware: Callable[..., Any]) -> Any:
     """`middleware`, with the attributes of `app`."""
 
@@ -58,11 +171,8 @@ def in_place_of(app: object, middleware: Callable[..., Any]) -> Any:
     return wrapper
 
 
-def wrap(
-    app: WSGIApplication, runtime: Runtime, dashboard: Callable[[Runtime], WSGIApplication]
-) -> WSGIApplication:
-    """`dashboard` builds the app that answers everything else under `PREFIX`."""
-    hint = runtime.hint
+def wrap(app: WSGIApplication, site: ServedSite) -> WSGIApplication:
+    hint = site.hint
 
     # A closure, since this is the one function whose every nanosecond a visitor pays for.
     def middleware(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
@@ -73,11 +183,11 @@ def wrap(
     def attend(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         path = environ.get("PATH_INFO", "")
         if starts_run(path, TOKEN_KEY in environ):
-            reply = answer(runtime, environ, start_response, ping=path == PING_PATH)
+            reply = answer(site, environ, start_response, ping=path == PING_PATH)
             return [] if environ["REQUEST_METHOD"] == "HEAD" else reply
-        afterwards = visit(runtime, environ) if monotonic() >= hint.at else None
-        response = (runtime.per_process(dashboard) if is_under_prefix(path) else app)(environ, start_response)
-        return ClosingIterator(response, afterwards) if afterwards else response
+        afterwards = visit(site, environ) if monotonic() >= hint.at else None
+        response = (site.dashboard if is_under_prefix(path) else app)(environ, start_response)
+        return _then(response, afterwards) if afterwards else response
 
     return middleware
 
@@ -91,6 +201,6 @@ def is_under_prefix(path: str) -> bool:
     return path == PREFIX or path.startswith(f"{PREFIX}/")
 
 
-def visit(runtime: Runtime, environ: WSGIEnvironment) -> Callable[[], None] | None:
+def visit(site: ServedSite, environ: WSGIEnvironment) -> Callable[[], None] | None:
     """Raises nothing: the page must be served even on a host that allows no more threads."""
-    return runtime.log.guard("look for due jobs", lambda: runtime.per_process(Trigger).visit(environ))
+    return site.log.guard("look for due jobs", lambda: site.trigger.visit(environ))

@@ -2,82 +2,120 @@
 
 import atexit
 import logging
+import os
+import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
 from contextvars import Context
 from wsgiref.types import WSGIEnvironment
 
-from pseudocron import hosts, signals
-from pseudocron.actions import do_action
+from pseudocron import context
 from pseudocron.context import chosen
 from pseudocron.model import lanes
-from pseudocron.registry import registry
-from pseudocron.runner.processes.launcher import Launcher
-from pseudocron.runner.signals import send
-from pseudocron.runtime import Runtime
-from pseudocron.web import inline
-from pseudocron.web.background import Background
+from pseudocron.runner.runner import one_off
+from pseudocron.runner.services import Services
+from pseudocron.site import hosts
+from pseudocron.site.actions import do_action
+from pseudocron.site.registry import registry
+from pseudocron.site.site import Site
 from pseudocron.web.loopback import Loopback
-from pseudocron.web.retirement import Retirement
-from pseudocron.web.timer import FRESH, Timer
+from pseudocron.web.timer import FRESH, Background, Timer
+from pseudocron.web.tokens import Revocations
 
-GREETING_GRACE = 2.0  # seconds that a short-lived worker waits at exit for the wp action
+WP_GRACE = 2.0  # seconds that a short-lived worker waits at exit for the wp action
+
+
+class WebServer:
+    """gunicorn or uWSGI, which start a new worker in place of one that ends."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._graceful_stop: signal.Signals | None = None
+
+    def learn(self, environ: WSGIEnvironment) -> None:
+        # Only a worker serves requests or runs the app's loop. Under ASGI no request shows gunicorn.
+        in_asgi_worker = self._site.loop is not None and "gunicorn.arbiter" in sys.modules
+        under_gunicorn = os.environ.get("SERVER_SOFTWARE", "").startswith("gunicorn/")
+        if "gunicorn.socket" in environ or (in_asgi_worker and under_gunicorn):
+            self._graceful_stop = signal.SIGTERM
+        elif "uwsgi.version" in environ and sys.modules["uwsgi"].masterpid():
+            self._graceful_stop = signal.SIGHUP
+
+    @property
+    def replaces_workers(self) -> bool:
+        return self._graceful_stop is not None
+
+    def retire_worker(self) -> None:
+        if self._graceful_stop:
+            os.kill(os.getpid(), self._graceful_stop)
 
 
 class Trigger:
-    """Get it with `runtime.per_process(Trigger)`."""
-
-    disabled = False  # in a job process, which serves no pages
-
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, services: Services, on_timer_start: Callable[[], None]) -> None:
+        site = self._site = services.site
+        self._services, self._on_timer_start = services, on_timer_start
+        self._server = WebServer(site)
+        self.loopback = Loopback(site, services.schedules)
+        self.background = Background(services, self._server)
+        self.revocations = Revocations(site)
         self._once = threading.Lock()
         self._timer: Timer | None = None
-        self._greeted = threading.Lock()  # taken once, and never released
+        self._wp_fired = threading.Lock()  # taken once, and never released
         self.mode = ""  # loopback, thread, inline or off; empty until the first request
         self.frozen = False  # background threads cannot be used
 
+    @property
+    def signature(self) -> str:
+        return self._services.schedules.signature(self._site.settings.queues)
+
+    def learn(self, environ: WSGIEnvironment) -> None:
+        """Note what a request shows of the server."""
+        self.loopback.learn(environ)
+        self._server.learn(environ)
+
     def start(self, environ: WSGIEnvironment) -> None:
         """Choose the mode and start its threads. Only the first call in a process does anything."""
-        runtime = self._runtime
+        site = self._site
         with self._once:
-            if self.mode or self.disabled:
+            if self.mode or context.in_job_process:  # an app may call `cron.start()` as it loads
                 return
-            role = runtime.per_process(Launcher).role
+            role = self._services.processes.role
             role.serves_pages = role.stays = True
-            runtime.per_process(Retirement).learn(environ)
-            mode: str = runtime.settings.trigger
+            self._server.learn(environ)
+            mode: str = site.settings.trigger
             freezes = bool(hosts.threads_freeze(environ))
             if mode == "auto":
-                mode = "off" if runtime.testing else "inline" if freezes else "loopback"
-            mode = "off" if runtime.closed else mode
+                mode = "off" if site.testing else "inline" if freezes else "loopback"
+            mode = "off" if site.closed else mode
             self.frozen = mode == "inline" or (mode == "off" and freezes)
             if mode in ("loopback", "thread"):
-                self._timer = Timer(runtime, loopback=mode == "loopback")
+                self._timer = Timer(
+                    self._services, self.background, self.loopback if mode == "loopback" else None
+                )
                 self._timer.start()
-                send(signals.process_started, runtime, runtime)
+                site.log.guard("start the consumer", self._on_timer_start)
             self.mode = mode
-        if not self.frozen and self._greeted.acquire(blocking=False) and registry.callbacks("wp"):
-            greeter = threading.Thread(target=self._greet_when_ready, name="pseudocron-wp", daemon=True)
-            greeter.start()
-            if runtime.testing:
-                greeter.join()  # so that a test sees its effects, and is left no thread
+        if not self.frozen and self._wp_fired.acquire(blocking=False) and registry.callbacks("wp"):
+            thread = threading.Thread(target=self._fire_wp_when_ready, name="pseudocron-wp", daemon=True)
+            thread.start()
+            if site.testing:
+                thread.join()  # so that a test sees its effects, and is left no thread
             else:
-                atexit.register(greeter.join, GREETING_GRACE)
+                atexit.register(thread.join, WP_GRACE)
 
     def visit(self, environ: WSGIEnvironment) -> Callable[[], None] | None:
         """Never waits for the store. Returns what is to be done once the response has been sent."""
-        runtime = self._runtime
-        runtime.hint.at = time.monotonic() + FRESH
-        runtime.per_process(Loopback).learn(environ)
-        runtime.per_process(Retirement).learn(environ)
+        site = self._site
+        site.hint.at = time.monotonic() + FRESH
+        self.learn(environ)
         if not self.mode:
             self.start(environ)
         else:
             self.nudge()
-        if self.mode == "inline" or (self.frozen and not self._greeted.locked()):
-            return lambda: runtime.log.guard("run due jobs", lambda: self._after(environ))
+        if self.mode == "inline" or (self.frozen and not self._wp_fired.locked()):
+            return lambda: site.log.guard("run due jobs", lambda: self._after(environ))
         return None
 
     def nudge(self) -> None:
@@ -85,47 +123,80 @@ class Trigger:
         if self._timer:
             self._timer.visit()
 
-    def greet_once(self) -> None:
+    def fire_wp_once(self) -> None:
         """What the first request leaves to a thread, on a host that has none."""
-        runtime = self._runtime
-        if not self._greeted.locked() and self._can_greet() and self._greeted.acquire(blocking=False):
-            Context().run(self._greet)
-            runtime.notifier.add(lambda: runtime.hint.set(0), remote=False)
+        site = self._site
+        if not self._wp_fired.locked() and self._can_fire_wp() and self._wp_fired.acquire(blocking=False):
+            Context().run(self._fire_wp)
+            site.notifier.add(lambda: site.hint.set(0), remote=False)
 
     def _after(self, environ: WSGIEnvironment) -> None:
-        runtime = self._runtime
-        self.greet_once()
+        site = self._site
+        self.fire_wp_once()
         if self.mode == "inline":
-            runtime.hint.at = time.monotonic() + FRESH
-            wait = inline.after_visit(runtime, environ)
-            runtime.hint.at = min(runtime.hint.at, time.monotonic() + wait)
+            site.hint.at = time.monotonic() + FRESH
+            wait = self._run_inline_if_due(environ)
+            site.hint.at = min(site.hint.at, time.monotonic() + wait)
 
-    def _can_greet(self) -> bool:
+    def _run_inline_if_due(self, environ: WSGIEnvironment) -> float:
+        """Returns the seconds until a visit should look again."""
+        poller = self._services.poller
+        due = poller.rescue_and_poll(self._site.settings.queues, isolates=False)
+        if not poller.wants_runner(due):
+            return due.wait
+        if not self._hand_over(environ):
+            self.drain_inline("inline")
+        self.loopback.report()
+        return 0
+
+    def after_loopback(self, environ: WSGIEnvironment) -> None:
+        """Drain inside this request, and pass what the budget leaves over to another worker."""
+        poller, queues = self._services.poller, self._site.settings.queues
+
+        def work() -> None:
+            if self.drain_inline("inline") and poller.wants_runner(
+                poller.rescue_and_poll(queues, isolates=False)
+            ):
+                self._hand_over(environ)
+
+        self._site.log.guard("run due jobs", work)
+
+    def drain_inline(self, kind: str) -> int:
+        """One job at a time. None starts late in the request's time, so that the last one can end."""
+        budget = min(self._site.settings.inline_budget, (hosts.request_limit() or float("inf")) / 2)
+        return one_off(self._services, threads=0, kind=kind, budget=budget).drain()
+
+    def _hand_over(self, environ: WSGIEnvironment) -> bool:
+        """True if another worker took the run. A lone worker would only wait for itself."""
+        has_others = environ.get("wsgi.multiprocess") or environ.get("wsgi.multithread")
+        return bool(has_others) and not hosts.freezes_after_response() and self.loopback.spawn()
+
+    def _can_fire_wp(self) -> bool:
         """`wp` fires once and usually schedules events, so it waits for a store that is not up yet."""
-        runtime = self._runtime
-        if runtime.testing or runtime.closed or not registry.callbacks("wp"):
+        site = self._site
+        if site.testing or site.closed or not registry.callbacks("wp"):
             return True
-        return (
-            runtime.log.guard("fire the wp action yet", lambda: runtime.store.count([lanes.KEPT], 1))
-            is not None
-        )
+        return site.log.guard("fire the wp action yet", lambda: site.store.count([lanes.KEPT], 1)) is not None
 
-    def _greet_when_ready(self) -> None:
-        while not self._can_greet():
+    def _fire_wp_when_ready(self) -> None:
+        while not self._can_fire_wp():
             time.sleep(FRESH)
-        self._greet()
+        self._fire_wp()
 
-    def _greet(self) -> None:
-        runtime = self._runtime
-        if registry.callbacks("wp") and not runtime.closed:
-            chosen.set(runtime)
+    def _fire_wp(self) -> None:
+        site = self._site
+        if registry.callbacks("wp") and not site.closed:
+            chosen.set(site)
             try:
-                with runtime.job_context():
+                with site.job_context():
                     do_action("wp")
             except (Exception, SystemExit) as error:
-                runtime.log(logging.ERROR, "A callback of the wp action raised", error=error)
+                site.log(logging.ERROR, "A callback of the wp action raised", error=error)
+
+    def forget_store(self) -> None:
+        self.revocations = Revocations(self._site)
 
     def close(self) -> None:
         if self._timer:
             self._timer.close()
-        self._runtime.per_process(Background).close()
+        self.background.close()

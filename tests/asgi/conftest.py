@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from pseudocron.stores.reconnecting import reconnecting
+from pseudocron.stores.networked import reconnecting
 from tests.support.project import free_port
 from tests.support.waiting import wait_for
 

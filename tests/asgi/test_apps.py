@@ -15,7 +15,7 @@ from starlette.testclient import TestClient
 
 from pseudocron import InvalidInput, PseudoCron, context, current_job, task
 from pseudocron.testing import Harness
-from pseudocron.web.address import Address, from_scope, listening_endpoints
+from pseudocron.web.loopback import Address, from_scope, listening_endpoints
 from tests.support.waiting import wait_for
 
 

@@ -8,8 +8,9 @@ import pytest
 from websockets.sync.client import connect
 
 from pseudocron import PseudoCron
-from pseudocron.engine import status, tokens
-from pseudocron.engine.snapshot import Snapshot
+from pseudocron.jobs import status
+from pseudocron.jobs.snapshot import Snapshot
+from pseudocron.web import tokens
 from tests.support.project import free_port
 from tests.support.waiting import wait_for
 

@@ -7,7 +7,7 @@ import pytest
 import pseudocron
 from pseudocron import InvalidInput, LockUnavailable, PseudoCron, alock, functions, task
 from pseudocron.methods import StoreMethods
-from pseudocron.twins import THREADS
+from pseudocron.util.coroutines import THREADS
 
 
 @pytest.mark.parametrize("home", [functions, StoreMethods])

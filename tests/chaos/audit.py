@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from pseudocron.engine.search import get_jobs
+from pseudocron.jobs.search import get_jobs
 from tests.chaos.players import STEPS, TASKS
 
 LEASE = 2.0

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 from pseudocron import PseudoCron, WrongState
-from pseudocron.engine.search import count_jobs
+from pseudocron.jobs.search import count_jobs
 from tests.chaos import players
 from tests.chaos.audit import LEASE, Fault, audit
 from tests.support.crew import Crew, forks, note, work

@@ -5,15 +5,12 @@ import pytest
 from pseudocron import Fail, NeedsReview, PseudoCron, current_job, on, recurring
 from pseudocron.admin import copying
 from pseudocron.admin.copying import Copy
-from pseudocron.engine.pruning import prune
+from pseudocron.jobs.pruning import prune
 from pseudocron.model import lanes
-from pseudocron.model.body import to_body
 from pseudocron.model.errors import WrongState
-from pseudocron.model.ids import new_rev
 from pseudocron.model.job import read_job
-from pseudocron.model.record import FOREVER
+from pseudocron.model.record import FOREVER, new_rev, to_body
 from pseudocron.runner.lease import Lease
-from pseudocron.signing import Signer
 from tests.support.schedules import list_events, list_schedules
 from tests.support.stores import KINDS, throwaway
 
@@ -73,7 +70,7 @@ def test_a_site_moves_with_everything_that_is_unfinished(shell, tmp_path, calls,
         old.update_option("colour", "red")
         old.set_transient("cache", [1], 3600)
         old.acquire_lock("import")
-        token = old.runtime.per_process(Signer).sign("ping", 3600)
+        token = old.runtime.signer.sign("ping", 3600)
         spaces = "--from-namespace", here.namespace, "--to-namespace", there.namespace
         said = shell("copy-store", here.url, there.url, *spaces).stdout
         assert said.startswith("Copied 1 pause, 1 option, 1 transient, 6 jobs, 1 event, 1 schedule to ")
@@ -87,7 +84,7 @@ def test_a_site_moves_with_everything_that_is_unfinished(shell, tmp_path, calls,
         assert [one[:8] for one in list_schedules(new)] == [one[:8] for one in list_schedules(old)]
         assert (new.get_option("colour"), new.get_transient("cache")) == ("red", [1])
         assert new.acquire_lock("import")
-        assert new.runtime.per_process(Signer).verify("ping", token) == ""
+        assert new.runtime.signer.verify("ping", token) == ""
         calls.clear()
         assert new.run_due() == 0
         new.resume(queue="mail")

@@ -3,8 +3,8 @@ import logging
 import pytest
 
 from pseudocron import NeedsReview, PseudoCron, task
-from pseudocron.admin import access
 from pseudocron.cli import tasks
+from pseudocron.web import tokens
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_a_revocation_and_decisions_survive_a_move_to_another_store(cli, local_c
     new, target = cli("monitor-token").stdout.strip(), f"sqlite:///{tmp_path}/new.db"
     cli("copy-store", local_cron.runtime.settings.store, target)
     moved = PseudoCron(store=target, namespace=local_cron.runtime.settings.namespace).runtime
-    assert [access.is_live(moved, access.read(moved, "monitor", one)) for one in (old, new)] == [False, True]
+    assert [tokens.is_live(moved, tokens.read(moved, "monitor", one)) for one in (old, new)] == [False, True]
     assert [entry.text for entry in tasks.timeline(moved, job) if entry.kind == "decision"] == ["checked"]
 
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from pseudocron.admin.display import MASK, for_csv, for_terminal, mask, mask_text, span_words, time_words
+from pseudocron.monitor.display import MASK, for_csv, for_terminal, mask, mask_text, span_words, time_words
 
 
 @pytest.mark.parametrize(

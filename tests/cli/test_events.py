@@ -6,7 +6,7 @@ from pseudocron import add_action, add_filter, recurring, remove_action
 from pseudocron.admin import schedules
 from pseudocron.log import logger
 from pseudocron.model.errors import WrongState
-from pseudocron.registry import registry
+from pseudocron.site.registry import registry
 
 
 @pytest.fixture

@@ -123,7 +123,7 @@ def test_reading_through_an_app_creates_nothing(cli, local_cron, tmp_path):
 def test_a_store_needs_no_app(shell, local_cron, sqlite_address, monkeypatch):
     local_cron.recurring("hourly", name="digest")(lambda: None)
     local_cron.run_due()
-    monkeypatch.setattr("pseudocron.registry.registry.schedules", {})
+    monkeypatch.setattr("pseudocron.site.registry.registry.schedules", {})
     for name, value in sqlite_address.environ.items():
         monkeypatch.setenv(name, value)
     job_id = shell("task", "add", "elsewhere").stdout.strip()

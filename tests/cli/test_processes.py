@@ -95,4 +95,4 @@ def test_an_app_does_not_pay_for_the_commands(project, site):
     loaded = project.python(
         "import sys, app; print(*sorted(m for m in sys.modules if 'pseudocron.cli.' in m))"
     )
-    assert loaded.split() == ["pseudocron.cli.exits", "pseudocron.cli.target"]
+    assert loaded.split() == ["pseudocron.cli.output", "pseudocron.cli.target"]

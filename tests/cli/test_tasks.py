@@ -7,8 +7,9 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from pseudocron import Fail, NeedsReview, current_job, on
-from pseudocron.admin import access, actions, jobs
-from pseudocron.admin.display import MASK
+from pseudocron.admin import actions, jobs
+from pseudocron.monitor.display import MASK
+from pseudocron.web import tokens
 
 
 @pytest.fixture
@@ -179,9 +180,9 @@ def test_links_are_signed_for_one_purpose(cli, local_cron, command, purpose):
     link = urlsplit(cli(command, "--base-url", "https://example.com/shop/").stdout.strip())
     assert (link.netloc, link.path) == ("example.com", f"/shop/_pseudocron/{purpose}")
     runtime, (token,) = local_cron.runtime, parse_qs(link.query)["token"]
-    assert access.read(runtime, purpose, token)
-    assert not access.read(runtime, "monitor", token)
-    assert access.read(runtime, "monitor", cli("monitor-token").stdout.strip())
+    assert tokens.read(runtime, purpose, token)
+    assert not tokens.read(runtime, "monitor", token)
+    assert tokens.read(runtime, "monitor", cli("monitor-token").stdout.strip())
     assert "must be a URL" in cli.error(command, "--base-url", "example.com", code=2)
     assert "--expires" in cli.error(command, "--expires", 0, code=2)
 

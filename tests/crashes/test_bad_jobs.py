@@ -4,13 +4,14 @@ import sys
 
 import pytest
 
-from pseudocron import Fail, PseudoCron, on, signals
-from pseudocron.engine.search import count_jobs
-from pseudocron.engine.transaction import transact
+from pseudocron import Fail, PseudoCron, on
+from pseudocron.jobs.search import count_jobs
 from pseudocron.model import lanes
 from pseudocron.model.job import MAX_ERROR
 from pseudocron.model.record import Record
 from pseudocron.runner import dispatcher
+from pseudocron.site import signals
+from pseudocron.stores.transaction import transact
 from tests.crashes.parts import only_on, outcomes
 
 

@@ -31,7 +31,7 @@ def prepare():
 
 
 def in_the_caller(cron):
-    one_off(cron.runtime, threads=0).drain()
+    one_off(cron.runtime.services, threads=0).drain()
 
 
 @only_on("sqlite")

@@ -54,7 +54,7 @@ def crew(address, tmp_path):
 
 def drain_until_told(cron):
     """Holds the run lock, as a web worker does, and stops with a long grace once the file `stop` exists."""
-    runner = one_off(cron.runtime)
+    runner = one_off(cron.runtime.services)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(runner.drain)
         wait_for(Path("stop").exists)

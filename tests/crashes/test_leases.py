@@ -5,10 +5,9 @@ import signal
 import time
 from pathlib import Path
 
-from pseudocron import signals
-from pseudocron.engine.leases import read_lease
-from pseudocron.engine.snapshot import Snapshot
-from pseudocron.runner.lease import Lease, lock_keys
+from pseudocron.jobs.snapshot import Snapshot, read_lease
+from pseudocron.runner.lease import Lease
+from pseudocron.site import signals
 from tests.crashes.parts import drain, holders, note, only_on, outcomes
 from tests.support.crew import forks, work
 from tests.support.waiting import wait_for
@@ -74,7 +73,7 @@ def race(cron, barrier, rounds):
         # The last winner's lease ended long ago. One that ended during a slow write would get time to renew.
         site.clock = lambda number=number: 1_800_000_000 + number * 3600
         barrier.wait(60)
-        note(f"{number} {Lease(site, 'call', 1, 30).acquire(lock_keys(site, None))}")
+        note(f"{number} {Lease(site, 'call', 1, 30).acquire(site.services.poller.lock_keys(None))}")
     barrier.wait(60)
 
 

@@ -3,12 +3,11 @@
 import pytest
 
 from pseudocron import StoreError, on
-from pseudocron.engine.outcomes import Outcome
+from pseudocron.attempt.claim import Execution
+from pseudocron.jobs.outcomes import Outcome
 from pseudocron.model import lanes
-from pseudocron.model.ids import new_rev
-from pseudocron.model.record import FOREVER
+from pseudocron.model.record import FOREVER, new_rev
 from pseudocron.runner.completer import Completer
-from pseudocron.runner.execution import Execution
 
 LANE = lanes.RUNNING + "token"
 

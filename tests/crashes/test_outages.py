@@ -6,13 +6,12 @@ import time
 
 import pytest
 
-from pseudocron import PseudoCron, job_finished, on, signals
-from pseudocron.engine.leases import read_lease
-from pseudocron.engine.snapshot import Snapshot
+from pseudocron import PseudoCron, job_finished, on
+from pseudocron.jobs.snapshot import Snapshot, read_lease
 from pseudocron.model import lanes
 from pseudocron.model.errors import ConnectionLost, StoreError
-from pseudocron.model.ids import new_rev
-from pseudocron.model.record import FOREVER
+from pseudocron.model.record import FOREVER, new_rev
+from pseudocron.site import signals
 from tests.crashes.parts import holders, only_on, outcomes, serve, visit
 from tests.support.crew import note, work
 from tests.support.locking import locked

@@ -34,7 +34,7 @@ def test_a_thread_that_cannot_start_repeats_and_strands_no_job(sqlite_address, m
         start(thread)
 
     monkeypatch.setattr(threading.Thread, "start", start_unless_at_the_limit)
-    worker, long = Worker(cron.runtime), export.enqueue()
+    worker, long = Worker(cron.runtime.services), export.enqueue()
     serving = threading.Thread(target=worker.serve, daemon=True)
     serving.start()
     try:

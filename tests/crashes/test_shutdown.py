@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 from pseudocron import add_action
-from pseudocron.engine.snapshot import Snapshot
+from pseudocron.jobs.snapshot import Snapshot
 from tests.crashes import parts
 from tests.crashes.parts import drain, holders, note, only_on, outcomes, serve, visit
 from tests.support.crew import work

@@ -7,8 +7,9 @@ import time
 import pytest
 from flask import Flask
 
-from pseudocron import PseudoCron, on, signals
-from pseudocron.web import background, timer
+from pseudocron import PseudoCron, on
+from pseudocron.site import signals
+from pseudocron.web import timer
 
 
 def test_a_runner_looks_again_after_letting_go(local_cron):
@@ -30,7 +31,7 @@ def test_no_job_is_stranded(sqlite_address, monkeypatch, has_timer):
     # With no polling to cover for it, one lost wake-up strands a job.
     monkeypatch.setattr(timer, "FRESH", 600)
     monkeypatch.setattr(timer, "ATTENTIVE", 600)
-    monkeypatch.setattr(background, "LINGER", 0)
+    monkeypatch.setattr(timer, "LINGER", 0)
     app, ran, dice = Flask(__name__), queue.SimpleQueue(), random.Random(3)
     app.get("/")(lambda: "home")
     on("my_execute_task_note")(ran.put)

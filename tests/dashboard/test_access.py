@@ -6,7 +6,7 @@ from werkzeug.middleware.proxy_fix import ProxyFix
 from werkzeug.wrappers import Response
 
 from pseudocron import PseudoCron
-from pseudocron.dashboard import create_app
+from pseudocron.dashboard.app import create_app
 from tests.dashboard.visitor import Visitor, flask_site, token
 from tests.support.proxy import Proxy
 from tests.support.stores import throwaway

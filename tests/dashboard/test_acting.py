@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pseudocron import Fail, NeedsReview, current_job, on, recurring, task
-from pseudocron.admin import bulk
+from pseudocron.admin import actions
 from pseudocron.admin.jobs import Filter
 from pseudocron.model import lanes
 from pseudocron.testing import Harness
@@ -33,7 +33,7 @@ def runs(_isolated):
 def small_steps(monkeypatch):
     monkeypatch.setattr("pseudocron.admin.actions.PER_WRITE", 4)
     monkeypatch.setattr("pseudocron.admin.jobs.EFFORT", 1)
-    monkeypatch.setattr("pseudocron.dashboard.job_actions.BULK_TIME", 0)
+    monkeypatch.setattr("pseudocron.dashboard.jobs.BULK_TIME", 0)
 
 
 def ended(cron, name, many_args):
@@ -102,11 +102,11 @@ def test_all_matching_leaves_a_review_that_was_decided_meanwhile(any_shop):
 def test_requests_that_overlap_count_each_job_once(any_shop, small_steps):
     any_shop.add_tasks_to_queue("broken", [{}] * 30)
     runtime = any_shop.runtime
-    listed = bulk.begin(runtime, "delete", Filter(("waiting",)), 60)
+    listed = actions.begin(runtime, "delete", Filter(("waiting",)), 60)
     spared = any_shop.add_task_to_queue("broken")
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(lambda _: bulk.carry_out(runtime, listed.id, "ada", 60), range(3)))
-    assert bulk.get(runtime, listed.id).report.outcome == "30 jobs deleted."
+        list(pool.map(lambda _: actions.carry_out(runtime, listed.id, "ada", 60), range(3)))
+    assert actions.get(runtime, listed.id).report.outcome == "30 jobs deleted."
     assert any_shop.find_jobs() == [spared]
 
 

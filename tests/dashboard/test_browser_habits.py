@@ -7,8 +7,8 @@ from playwright.sync_api import expect
 from werkzeug.serving import make_server
 
 from pseudocron import NeedsReview, recurring, task
-from pseudocron.admin import access
 from pseudocron.testing import Harness
+from pseudocron.web import tokens
 
 pytestmark = pytest.mark.timeout(240)
 
@@ -82,7 +82,7 @@ def test_a_double_click_runs_a_schedule_once(shop, root, page):
 
 
 def test_all_matching_goes_on_by_itself_and_a_double_click_counts_true(shop, root, page, monkeypatch):
-    monkeypatch.setattr("pseudocron.dashboard.job_actions.BULK_TIME", 0)
+    monkeypatch.setattr("pseudocron.dashboard.jobs.BULK_TIME", 0)
     shop.add_tasks_to_queue("refund", [{}] * 1100)
     page.goto(root + "jobs?state=waiting")
     page.get_by_role("button", name="Delete all matching").click()
@@ -138,5 +138,5 @@ def test_a_live_page_is_in_local_time_and_says_when_it_is_not_live(shop, root, p
     expect(alert).to_contain_text("the server cannot be reached")
     page.context.set_offline(False)
     expect(alert).to_be_hidden()
-    access.revoke_all(shop.runtime)
+    tokens.revoke_all(shop.runtime)
     expect(alert).to_contain_text("you are no longer signed in")

@@ -6,11 +6,10 @@ import pytest
 from flask import request
 
 from pseudocron import NeedsReview, task
-from pseudocron.admin import access
-from pseudocron.api.links import signed_link
+from pseudocron.api.jobs import signed_link
 from pseudocron.dashboard import DashboardUser
-from pseudocron.signing import Signer
 from pseudocron.testing import Harness
+from pseudocron.web import tokens as access
 from tests.dashboard.visitor import Visitor, flask_site, token
 from tests.support.waiting import wait_for
 
@@ -49,7 +48,7 @@ def test_revoking_ends_everything_that_was_issued_before(any_shop, address, rele
 
     def issue(purpose):
         if released:
-            return runtime.per_process(Signer).sign(purpose, 600, "ab" * 16 if purpose == "session" else "")
+            return runtime.signer.sign(purpose, 600, "ab" * 16 if purpose == "session" else "")
         return access.issue(runtime, purpose, 600)
 
     def working(tokens):

@@ -1,5 +1,5 @@
 from pseudocron import recurring
-from pseudocron.registry import registry
+from pseudocron.site.registry import registry
 from pseudocron.testing import Harness
 from tests.dashboard.visitor import Visitor, flask_site
 

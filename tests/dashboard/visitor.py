@@ -8,7 +8,6 @@ from werkzeug.datastructures import MultiDict
 from werkzeug.test import Client
 
 from pseudocron import PseudoCron
-from pseudocron.signing import Signer
 
 
 def flask_site(app=None, **settings):
@@ -16,7 +15,7 @@ def flask_site(app=None, **settings):
 
 
 def token(cron, purpose="sign-in", lifetime=60):
-    return cron.runtime.per_process(Signer).sign(purpose, lifetime)
+    return cron.runtime.signer.sign(purpose, lifetime)
 
 
 class Page(HTMLParser):

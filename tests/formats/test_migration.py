@@ -10,12 +10,12 @@ import pytest
 
 from pseudocron import current_job, migration, task
 from pseudocron.model import lanes
-from pseudocron.model.ids import new_rev
+from pseudocron.model.record import new_rev
 from tests.data import reading
 from tests.formats.site import FORMAT_1, load_shop
 from tests.formats.test_format_1 import DUE
-from tests.jobs.spying import all_records
 from tests.support.crew import Crew, note
+from tests.support.spying import all_records
 from tests.support.waiting import wait_for
 
 OLD_LANES = lanes.OLD_WAITING, lanes.OLD_RUNNING, lanes.OLD_EVENTS, lanes.OLD_LIMITS

@@ -1,7 +1,7 @@
 """A runner on format 1 takes every record in its lane of releases for a parent's success."""
 
 from pseudocron import task
-from tests.jobs.spying import all_records
+from tests.support.spying import all_records
 
 
 def test_it_is_shown_no_news_of_a_parent_that_can_never_run(local_cron, monkeypatch):

@@ -16,6 +16,7 @@ from tests.support.stores import Address, throwaway
 REFUSED = [
     *("status", "doctor", "history", "task list", f"task show {24 * '0'}", "event list", "schedule list"),
     *("task retry --all", "prune --keep 0", "resume --all", "revoke --yes"),
+    *("pause plain", "task add other", "monitor-token", "dashboard-link"),
 ]
 local = pytest.mark.parametrize("address", saving.LOCAL, indirect=True)
 on_sqlite = pytest.mark.parametrize("address", ["sqlite"], indirect=True)
@@ -49,7 +50,7 @@ def copy(source, target):
 @pytest.mark.parametrize("with_app", [True, False])
 def test_commands_refuse_it(untouched, site, with_app):
     target = ("--app", "shop:app") if with_app else bare(untouched)
-    for words in REFUSED + ["pause plain"] * (not with_app):
+    for words in REFUSED:
         result = call(*target, *words.split())
         assert result.exit_code and "format version 1. This command does not upgrade" in result.output, words
 

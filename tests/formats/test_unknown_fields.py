@@ -6,9 +6,9 @@ import pytest
 
 from pseudocron import NeedsReview, Retry, add_action, current_job, recurring, task
 from pseudocron.admin import schedules
-from pseudocron.model.ids import new_rev
+from pseudocron.model.record import new_rev
 from pseudocron.testing import Harness
-from tests.jobs.spying import all_records
+from tests.support.spying import all_records
 
 NEWER = {"from": ["a newer version", 1.5, None]}
 

@@ -9,12 +9,12 @@ from tests.support.waiting import wait_for
 TASKS = """
 import asyncio, ctypes, mmap, os, re, resource, signal, socket, subprocess, sys, threading, time
 from pseudocron import current_job, recurring, task
-from pseudocron.runner import time_limits
-from pseudocron.runner.processes import launcher
+from pseudocron.runner import upkeep
+from pseudocron.isolation import launcher
 
 VERSION = "old"
 launcher.IDLE_SECONDS = float(os.environ.get("IDLE_SECONDS", launcher.IDLE_SECONDS))
-time_limits.STUCK_AFTER_CANCEL = 0.5
+upkeep.STUCK_AFTER_CANCEL = 0.5
 
 def both(function):
     "The task `name` has default options, and `isolated_name` has isolate=True."

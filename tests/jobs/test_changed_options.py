@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from pseudocron import PseudoCron, add_action
-from pseudocron.registry import registry
+from pseudocron.site.registry import registry
 from tests.support.background import draining
 from tests.support.waiting import wait_for
 

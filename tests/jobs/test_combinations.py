@@ -26,8 +26,8 @@ from pseudocron import (
     task,
 )
 from pseudocron.admin import schedules
-from pseudocron.engine import actions
-from pseudocron.engine.pruning import prune
+from pseudocron.jobs import actions
+from pseudocron.jobs.pruning import prune
 from tests.support.schedules import list_schedules
 
 pytestmark = pytest.mark.usefixtures("local_cron")

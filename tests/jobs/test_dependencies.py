@@ -3,7 +3,7 @@ import random
 import pytest
 
 from pseudocron import Fail, JobNotFound, WrongState, current_job, find_jobs, run_due, task
-from pseudocron.engine.pruning import prune
+from pseudocron.jobs.pruning import prune
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 import sqlalchemy as sa
 
 from pseudocron import PseudoCron, around_job, current_job, on, task
-from pseudocron.admin.monitor import health
+from pseudocron.monitor import health
 from tests.support.background import draining
 from tests.support.waiting import wait_for
 

@@ -7,8 +7,8 @@ from sqlalchemy.orm import Session
 
 from pseudocron import Fail, PseudoCron, add_action, job_failed, task
 from pseudocron.testing import Harness
-from tests.jobs.spying import watch
 from tests.support.background import draining
+from tests.support.spying import watch
 from tests.support.sql import SERVERS, engine_for
 from tests.support.waiting import wait_for
 

@@ -142,7 +142,7 @@ RACER = """
 
     for _ in range(int(sys.argv[2])):
         if not os.fork():
-            race() if sys.argv[1] == "race" else Worker(cron.runtime).serve()
+            race() if sys.argv[1] == "race" else Worker(cron.runtime.services).serve()
             os._exit(0)
     os.wait()
 """

@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from pseudocron import Fail, task
-from tests.jobs.spying import damage
 from tests.support.background import draining
+from tests.support.spying import damage
 from tests.support.waiting import wait_for
 
 

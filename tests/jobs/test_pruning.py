@@ -3,7 +3,7 @@
 import pytest
 
 from pseudocron import PseudoCron, task
-from pseudocron.engine import pruning
+from pseudocron.jobs import pruning
 from pseudocron.runner.runner import one_off
 
 KEEP, NEEDED = 40, 60
@@ -36,7 +36,7 @@ def history(site):
 def test_needed_parents_do_not_stall_pruning(site, dependant):
     peaks = []
     task(lambda: peaks.append(history(site)), name="sample").enqueue_many([{}] * 200)
-    one_off(site.runtime, threads=0).drain()  # one job at a time, so that the samples are exact
+    one_off(site.runtime.services, threads=0).drain()  # one job at a time, so that the samples are exact
     assert len(peaks) == 200
     assert max(peaks) <= NEEDED + KEEP + 10
 

@@ -16,8 +16,8 @@ import pydantic
 import pytest
 
 from pseudocron import InvalidInput, add_task_to_queue, current_job, do_action, find_jobs, on, run_due, task
-from pseudocron.engine.admission import slots_of
-from pseudocron.registry import registry
+from pseudocron.jobs.limits import slots_of
+from pseudocron.site.registry import registry
 from pseudocron.testing import Harness
 
 Item = TypeVar("Item")

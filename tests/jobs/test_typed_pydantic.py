@@ -19,7 +19,7 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr, create_model
 from pydantic.alias_generators import to_camel
 
 from pseudocron import InvalidInput, add_task_to_queue, find_jobs, run_due, task
-from pseudocron.model.typed import pydantic_types
+from pseudocron.args import pydantic_types
 
 Item = TypeVar("Item")
 MOMENT = datetime(2027, 10, 31, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Berlin"))

@@ -1,7 +1,7 @@
 import pytest
 
 from pseudocron import Fail, NeedsReview, WrongState, add_task_to_queue, current_job, find_jobs, run_due, task
-from pseudocron.engine.pruning import prune
+from pseudocron.jobs.pruning import prune
 
 
 @pytest.fixture

@@ -24,6 +24,6 @@ def test_the_awaited_job_runs_and_no_other(sqlite_address, how):
 
     job = parent.enqueue()
     only = [job.record.key] if how == "only one job" else None
-    runner = one_off(cron.runtime, threads=0 if "inline" in how else 2, only=only)
+    runner = one_off(cron.runtime.services, threads=0 if "inline" in how else 2, only=only)
     runner.drain()
     assert (job.refresh().error, job.result, others[0].refresh().state) == (None, 7, "waiting")

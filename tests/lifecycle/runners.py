@@ -26,7 +26,7 @@ class Runner(threading.Thread):
         self.job = None  # the same in the model
         self.args = None
         self.steps_taken = 0
-        self._runner = one_off(cron.runtime, threads=0, queues=queues)
+        self._runner = one_off(cron.runtime.services, threads=0, queues=queues)
         self._orders, self._replies = SimpleQueue(), SimpleQueue()
 
     # In the test's thread. Each returns once the runner stands still again.

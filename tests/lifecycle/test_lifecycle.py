@@ -13,8 +13,8 @@ import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
 
-from pseudocron.engine import pruning
-from pseudocron.scheduler import schedule
+from pseudocron.jobs import pruning
+from pseudocron.schedules import schedule
 from tests.lifecycle.machine import Lifecycle
 from tests.lifecycle.schedules import KEPT_FAILURES
 from tests.lifecycle.world import DECLARED, EVENT, SCHEDULED, TASKS

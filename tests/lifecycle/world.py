@@ -4,12 +4,11 @@ from dataclasses import replace
 
 from pseudocron import PseudoCron, add_action, recurring
 from pseudocron.admin import schedules
-from pseudocron.engine.pruning import prune
-from pseudocron.engine.transaction import each_record
+from pseudocron.jobs.pruning import Pruner, prune
 from pseudocron.model.lanes import CLOSED_LIMITS
 from pseudocron.model.record import FOREVER
-from pseudocron.registry import registry
-from pseudocron.runner.pruner import Pruner
+from pseudocron.site.registry import registry
+from pseudocron.stores.transaction import each_record
 from pseudocron.testing import Clock
 from tests.lifecycle.model import BACKOFF, Model
 from tests.lifecycle.runners import Runner, handler

@@ -12,7 +12,7 @@ from apscheduler.triggers.cron import CronTrigger
 from pseudocron import crontab, current_job, recurring
 from pseudocron.model.checks import from_datetime
 from pseudocron.model.record import SECOND
-from pseudocron.model.recurrence import parse
+from pseudocron.recurrence import parse
 from pseudocron.testing import Harness
 
 STEP = timedelta(minutes=15)

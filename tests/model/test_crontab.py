@@ -10,7 +10,7 @@ import pytest
 from apscheduler.triggers.combining import AndTrigger, OrTrigger
 
 from pseudocron.model.errors import InvalidInput
-from pseudocron.model.recurrence import crontab
+from pseudocron.recurrence import crontab
 
 CASES = list(csv.DictReader((Path(__file__).parents[1] / "data/cron-times.csv").read_text().splitlines()))
 MONDAY = datetime(2027, 6, 7, 12, tzinfo=UTC)

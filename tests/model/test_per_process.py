@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from pseudocron.model.per_process import PerProcess
+from pseudocron.util.per_process import PerProcess
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

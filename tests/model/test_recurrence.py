@@ -16,7 +16,7 @@ from apscheduler.triggers.interval import IntervalTrigger
 from pseudocron.model.checks import LAST_TIME, to_datetime, to_time
 from pseudocron.model.errors import InvalidInput
 from pseudocron.model.record import SECOND
-from pseudocron.model.recurrence import crontab, parse
+from pseudocron.recurrence import crontab, parse
 
 HOUR = 3600 * SECOND
 DAY = 24 * HOUR

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from markupsafe import Markup
 from werkzeug.datastructures import CombinedMultiDict, ImmutableMultiDict, MultiDict
 
+from pseudocron.args.values import MAX_BYTES, MAX_DEPTH, decode, encode, fingerprint
 from pseudocron.model.errors import InvalidInput
-from pseudocron.model.values import MAX_BYTES, MAX_DEPTH, decode, encode, fingerprint
 
 BERLIN = ZoneInfo("Europe/Berlin")
 Colour = enum.StrEnum("Colour", "RED")

@@ -4,16 +4,15 @@ import pytest
 
 from pseudocron import Fail, NeedsReview, PseudoCron, on, recurring
 from pseudocron.admin import schedules
-from pseudocron.admin.monitor.health import check
-from pseudocron.engine import status
-from pseudocron.engine.transaction import transact
+from pseudocron.jobs import status
 from pseudocron.model import lanes
 from pseudocron.model.errors import LeaseLost
-from pseudocron.model.ids import new_rev
-from pseudocron.model.record import Record
-from pseudocron.registry import registry
+from pseudocron.model.record import Record, new_rev
+from pseudocron.monitor.health import check
 from pseudocron.runner.lease import Lease
 from pseudocron.runner.runner import one_off
+from pseudocron.site.registry import registry
+from pseudocron.stores.transaction import transact
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_for
 
@@ -52,7 +51,7 @@ def slow_job(local_cron):
         namespace=local_cron.runtime.settings.namespace,
     )
     job = cron.add_task_to_queue("slow")
-    runner = threading.Thread(target=one_off(cron.runtime, threads=1).drain)
+    runner = threading.Thread(target=one_off(cron.runtime.services, threads=1).drain)
     runner.start()
     assert started.wait(30)
     yield job
@@ -136,7 +135,7 @@ def test_a_risk_to_the_store_is_reported(local_cron, tmp_path):
 
 def test_a_container_without_a_volume_is_reported(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("pseudocron.hosts.container_without_volume", lambda folder: True)
+    monkeypatch.setattr("pseudocron.site.hosts.container_without_volume", lambda folder: True)
     assert "Mount a volume" in finding(PseudoCron(), "durability").advice
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from pseudocron import Fail, PseudoCron, current_job, recurring, task
-from pseudocron.admin.monitor.health import check
+from pseudocron.monitor.health import check
 
 
 def finding(cron, name):
@@ -43,7 +43,7 @@ def test_a_job_that_runs_on_a_failure_is_not_stranded_by_it(local_cron):
 
 
 def test_later_failures_do_not_hide_such_a_job(local_cron, clock, monkeypatch):
-    monkeypatch.setattr("pseudocron.admin.monitor.dependants._SAMPLE", 3)
+    monkeypatch.setattr("pseudocron.monitor.backlog._SAMPLE", 3)
     fetch = task(name="fetch")(lambda: None)
     parent = fetch.enqueue().cancel()
     fetch.using(after=parent).enqueue()

@@ -5,7 +5,7 @@ import trustme
 from flask import Flask
 
 from pseudocron import PseudoCron, on
-from pseudocron.admin.monitor.health import check
+from pseudocron.monitor.health import check
 from tests.support.waiting import wait_for
 
 

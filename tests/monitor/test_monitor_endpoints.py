@@ -7,14 +7,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from werkzeug.wrappers import Request
 
 from pseudocron import PseudoCron, on
-from pseudocron.admin.monitor.endpoints import health, metrics
-from pseudocron.signing import Signer
+from pseudocron.monitor.endpoints import health, metrics
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_for
 
 
 def token(cron, purpose="monitor", lifetime=600):
-    return cron.runtime.per_process(Signer).sign(purpose, lifetime)
+    return cron.runtime.signer.sign(purpose, lifetime)
 
 
 def bearer(text):

@@ -3,12 +3,13 @@ from collections import Counter
 
 import pytest
 
-from pseudocron import PseudoCron, Retry, on, signals
-from pseudocron.admin.monitor import stats
-from pseudocron.engine.outcomes import Outcome
-from pseudocron.engine.pruning import prune
+from pseudocron import PseudoCron, Retry, on
+from pseudocron.attempt.claim import Execution
+from pseudocron.jobs.outcomes import Outcome
+from pseudocron.jobs.pruning import prune
 from pseudocron.model import lanes
-from pseudocron.runner.execution import Execution
+from pseudocron.runner import stats
+from pseudocron.site import signals
 from tests.support.proxy import Proxy
 
 HOOK = "my_execute_task_work"

@@ -6,11 +6,11 @@ from decimal import Decimal
 import pytest
 
 from pseudocron import on
-from pseudocron.engine import status
-from pseudocron.engine.pruning import prune
-from pseudocron.integrations.rabbitmq import dead_letters, start_consumer
-from pseudocron.integrations.rabbitmq.intake import REMEMBER
-from pseudocron.integrations.rabbitmq.pace import WIDEST, Window
+from pseudocron.integrations.rabbitmq import consumer, start_consumer
+from pseudocron.integrations.rabbitmq.consumer import WIDEST, Window
+from pseudocron.integrations.rabbitmq.message import REMEMBER
+from pseudocron.jobs import status
+from pseudocron.jobs.pruning import prune
 from pseudocron.model import lanes
 from tests.support.proxy import Proxy
 from tests.support.stores import throwaway
@@ -52,7 +52,7 @@ def test_the_message_decides_and_then_the_routing_key_and_then_the_handler(rabbi
     cron = rabbit.cron(clock=clock)
     cron.task(name="mail", queue="post", priority=5, expires=60)(lambda: None)
     cron.task(name="other", queue="bulk")(lambda: None)
-    start_consumer(cron.runtime)
+    cron.runtime.process.start_consumer()
     wait_for(rabbit.consumers)
     rabbit.send({"task_name": "mail", "sender": "php"}, "default")
     rabbit.send(task(None, run_at="2030-01-01T01:00:00+01:00"), "bulk")
@@ -71,7 +71,7 @@ def test_sites_that_share_an_exchange_get_only_their_own(rabbit):
     theirs = rabbit.cron(broker_exchange=rabbit.name, broker_queue=rabbit.other, namespace="elsewhere")
     for cron, name in (ours, "ours"), (theirs, "theirs"):
         cron.publish_task(name)
-        start_consumer(cron.runtime)
+        cron.runtime.process.start_consumer()
     rabbit.send(task(1, "ours"), "a")
     rabbit.send(task(1, "theirs"), rabbit.other)
     assert [job.name for job in stored(ours, 2) + stored(theirs, 2)] == ["ours"] * 2 + ["theirs"] * 2
@@ -91,7 +91,7 @@ def test_an_id_makes_one_job_until_it_is_forgotten(rabbit, address, clock):
     ids = ["a", "a", "A", b"\xff\0" * 127, b"\xff\0" * 127, None, None]
     for n, message_id in enumerate(ids):
         rabbit.send(task(n), message_id=message_id)
-    start_consumer(cron.runtime)
+    cron.runtime.process.start_consumer()
     stored(cron, 5)
     rabbit.send(task("repeat"), message_id="a")
     rabbit.send(task("new"), message_id="b")
@@ -132,7 +132,7 @@ def test_malformed_messages_become_dead_letters_and_stop_nothing(rabbit, caplog)
     for n, (body, _) in enumerate(MALFORMED):
         rabbit.send(body, message_id=str(n), expiration="600000")
         rabbit.send(task(n))
-    start_consumer(cron.runtime)
+    cron.runtime.process.start_consumer()
     assert [job.args for job in stored(cron, len(MALFORMED))] == list(range(len(MALFORMED)))
     cron.close()
     assert (rabbit.ready(), rabbit.ready(dead)) == (0, len(MALFORMED))
@@ -145,7 +145,7 @@ def test_malformed_messages_become_dead_letters_and_stop_nothing(rabbit, caplog)
 
 
 def test_a_refused_dead_letter_costs_no_message(rabbit, monkeypatch):
-    monkeypatch.setattr(dead_letters, "RETRY", 0.05)
+    monkeypatch.setattr(consumer, "RETRY", 0.05)
     cron, dead, channel = rabbit.cron(), f"{rabbit.name}.dead", rabbit.channel
     channel.exchange_declare(rabbit.name, "direct", durable=True)
     # RabbitMQ 4 gives every quorum queue a delivery limit.
@@ -157,7 +157,7 @@ def test_a_refused_dead_letter_costs_no_message(rabbit, monkeypatch):
     for n in range(20):  # more than a consumer takes at once
         rabbit.send(b"malformed")
         rabbit.send(task(n))
-    start_consumer(cron.runtime)
+    cron.runtime.process.start_consumer()
     assert [job.args for job in stored(cron, 20)] == list(range(20))
     assert dead in wait_for(lambda: broker_error(cron))
 
@@ -172,7 +172,7 @@ def test_a_backlog_stays_in_the_broker_until_there_is_room(rabbit, ran):
     rabbit.declare()
     for n in range(150):
         rabbit.send(task(n))
-    start_consumer(cron.runtime)
+    cron.runtime.process.start_consumer()
     stored(cron, 1)
     wait_for(lambda: not rabbit.consumers() and rabbit.ready() + len(cron.find_jobs(limit=1000)) == 150)
     assert rabbit.ready() >= 100
@@ -221,7 +221,7 @@ def test_the_consumer_reconnects_and_tells_health(rabbit, proxy, ran):
 
 def test_a_deleted_queue_is_declared_again(rabbit):
     cron = rabbit.cron()
-    start_consumer(cron.runtime)
+    cron.runtime.process.start_consumer()
     wait_for(rabbit.consumers)
     rabbit.channel.queue_delete(rabbit.name)
     wait_for(rabbit.consumers)
@@ -233,7 +233,7 @@ def test_an_outage_of_the_store_loses_and_repeats_nothing(rabbit, tmp_path, capl
     with throwaway("postgres", tmp_path) as address, Proxy(address.url) as proxy:
         names = {"broker_exchange": rabbit.name, "broker_queue": rabbit.name}
         cron = rabbit.cron(store=proxy.url, namespace=address.namespace, **names)
-        start_consumer(cron.runtime)
+        cron.runtime.process.start_consumer()
         wait_for(lambda: broker_error(cron) == "")
         proxy.cut()
         for n in range(40):

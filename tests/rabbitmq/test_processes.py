@@ -3,7 +3,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from pseudocron import on
-from pseudocron.engine import status
+from pseudocron.jobs import status
 from tests.support.waiting import wait_for
 
 WEB = """

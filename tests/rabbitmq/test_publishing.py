@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from pseudocron import BrokerError, InvalidInput, SettingsError
-from pseudocron.integrations.rabbitmq import link, publisher, start_consumer
+from pseudocron.integrations.rabbitmq import link, publisher
 
 
 def test_a_message_is_kept_though_no_consumer_has_ever_run(rabbit, clock):
@@ -63,13 +63,13 @@ def test_bad_input_is_refused_and_nothing_is_sent(rabbit, call, words):
 def test_without_a_broker_publishing_is_an_error_and_consuming_does_nothing(local_cron):
     with pytest.raises(SettingsError, match="broker setting"):
         local_cron.publish_task("mail")
-    start_consumer(local_cron.runtime)
+    local_cron.runtime.process.start_consumer()
 
 
 def test_a_missing_pika_names_the_extra(rabbit, monkeypatch):
     cron = rabbit.cron()
     monkeypatch.setitem(sys.modules, "pika", None)
-    for call in lambda: cron.publish_task("mail"), lambda: start_consumer(cron.runtime):
+    for call in lambda: cron.publish_task("mail"), lambda: cron.runtime.process.start_consumer():
         with pytest.raises(SettingsError, match=r"pseudocron\[rabbitmq\]"):
             call()
     monkeypatch.undo()
@@ -149,7 +149,7 @@ def test_threads_share_a_few_connections(rabbit):
     with ThreadPoolExecutor(20) as executor:
         ids = set(executor.map(lambda n: cron.publish_task("mail", n), range(100)))
     assert len(ids) == rabbit.ready() == 100
-    assert len(cron.runtime.per_process(publisher.Publisher)._idle) <= publisher.CONNECTIONS
+    assert len(cron.runtime.process.publisher._idle) <= publisher.CONNECTIONS
 
 
 def test_pika_is_imported_at_first_use_and_both_sides_of_a_fork_publish(rabbit, project):

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 import pytest
 
 from pseudocron import PseudoCron
-from pseudocron.registry import registry
 from pseudocron.runner.runner import Worker
+from pseudocron.site.registry import registry
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def working():
     @contextmanager
     def work(cron):
         cron.runtime.settings = dataclasses.replace(cron.runtime.settings, lock_ttl=86_400)
-        worker = Worker(cron.runtime)
+        worker = Worker(cron.runtime.services)
         thread = threading.Thread(target=worker.serve)
         thread.start()
         try:

@@ -8,10 +8,10 @@ from decimal import Decimal
 import pytest
 
 from pseudocron import InvalidInput, LockUnavailable, StoreError, add_action
-from pseudocron.engine import options
 from pseudocron.model import lanes
-from pseudocron.signing import SECRET_KEY, Signer
+from pseudocron.site.signing import SECRET_KEY, Signer
 from pseudocron.testing import Harness
+from pseudocron.wordpress import options
 from tests.support.waiting import wait_for
 
 
@@ -51,7 +51,7 @@ def test_the_queue_reads_as_an_option_and_cannot_be_written(cron, clock):
 
 
 def test_the_signing_secret_is_out_of_reach(local_cron):
-    secret = local_cron.runtime.per_process(Signer).load()
+    secret = local_cron.runtime.signer.load()
     for name in (SECRET_KEY, f"../{SECRET_KEY}", f":{SECRET_KEY}"):
         assert local_cron.get_option(name) is local_cron.get_transient(name) is None
         assert local_cron.add_option(name, "x")

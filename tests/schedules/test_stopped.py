@@ -8,8 +8,8 @@ from apscheduler.triggers.date import DateTrigger
 
 from pseudocron import Fail, NeedsReview, PseudoCron, Retry, WrongState, add_action, recurring, task
 from pseudocron.admin import schedules
-from pseudocron.registry import registry
-from pseudocron.scheduler import schedule
+from pseudocron.schedules import schedule
+from pseudocron.site.registry import registry
 from pseudocron.testing import Harness
 from tests.support.schedules import list_schedules
 

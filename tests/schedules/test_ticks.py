@@ -105,7 +105,7 @@ def test_a_retry_left_over_from_downtime_gives_way_to_the_new_run(local_cron, ra
 
 @pytest.mark.parametrize("attempts", [20, 1])
 def test_failures_pass_into_history_past_a_bound(local_cron, monkeypatch, attempts):
-    monkeypatch.setattr("pseudocron.scheduler.schedule.KEPT_FAILURES", 3)
+    monkeypatch.setattr("pseudocron.schedules.schedule.KEPT_FAILURES", 3)
     recurring(1, name="s", max_attempts=attempts)(lambda: 1 / 0)
     assert sum(Harness(local_cron).advance(1) for _ in range(8)) == 8
     assert len(local_cron.find_jobs(state="failed")) == 4

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from pseudocron.engine import status
+from pseudocron.jobs import status
 from tests.servers.sites import LOOPBACK, WEB, fetch, finished, serve
 from tests.support.waiting import wait_for
 

@@ -6,8 +6,7 @@ import pytest
 from flask import Flask
 
 from pseudocron import PseudoCron, on
-from pseudocron.engine import status
-from pseudocron.signing import Signer
+from pseudocron.jobs import status
 from tests.servers.sites import LOOPBACK, WEB, finished, serve, uwsgi
 from tests.support.waiting import wait_for
 
@@ -24,7 +23,7 @@ def build(sqlite_address):
 
 
 def ping_path(cron, lifetime=600):
-    return f"/_pseudocron/ping?token={cron.runtime.per_process(Signer).sign('ping', lifetime)}"
+    return f"/_pseudocron/ping?token={cron.runtime.signer.sign('ping', lifetime)}"
 
 
 @pytest.mark.parametrize("variable", ["PYTHONANYWHERE_DOMAIN", "K_SERVICE", "AWS_LAMBDA_FUNCTION_NAME"])
@@ -124,7 +123,7 @@ def test_with_the_trigger_off_only_a_ping_starts_a_run(queue, project):
 
 def test_the_forms_of_a_ping(build):
     client, cron, _ = build(trigger="inline")
-    signer = cron.runtime.per_process(Signer)
+    signer = cron.runtime.signer
     header = {"X-Pseudocron-Token": signer.sign("ping", 600)}
     assert client.post("/_pseudocron/ping", headers=header).status_code == 200
     head = client.head(ping_path(cron))
@@ -135,11 +134,9 @@ def test_the_forms_of_a_ping(build):
 def test_a_token_must_be_whole_unexpired_and_for_its_purpose(build, tmp_path):
     client, cron, ran = build(trigger="inline")
     cron.add_task_to_queue("note")
-    signer = cron.runtime.per_process(Signer)
+    signer = cron.runtime.signer
     good = signer.sign("ping", 600)
-    stranger = (
-        PseudoCron(store=f"sqlite:///{tmp_path}/other.db").runtime.per_process(Signer).sign("ping", 600)
-    )
+    stranger = PseudoCron(store=f"sqlite:///{tmp_path}/other.db").runtime.signer.sign("ping", 600)
     for token in "", "é", good[:-1], f"9{good}", signer.sign("ping", -5), signer.sign("run", 600), stranger:
         assert client.get("/_pseudocron/ping", query_string={"token": token}).status_code == 403
     assert client.post("/_pseudocron/run", headers={"X-Pseudocron-Token": good}).status_code == 403

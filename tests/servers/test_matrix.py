@@ -5,7 +5,7 @@ import ssl
 import pytest
 import trustme
 
-from pseudocron.engine import status
+from pseudocron.jobs import status
 from tests.servers.sites import WEB, fetch, fetch_by_uwsgi_protocol, finished, serve, uwsgi
 from tests.support.waiting import wait_for
 

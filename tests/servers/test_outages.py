@@ -7,7 +7,6 @@ from contextlib import closing
 import pytest
 
 from pseudocron import PseudoCron
-from pseudocron.signing import Signer
 from tests.servers.sites import WEB, finished
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_for
@@ -41,7 +40,7 @@ def test_a_locked_store(queue, project, worker):
 def test_a_store_that_hangs_and_then_is_down(networked_address, project, worker):
     queue = PseudoCron(produce_only=True, **networked_address.settings)
     project.write("web.py", WEB)
-    token = queue.runtime.per_process(Signer).sign("ping", 600)
+    token = queue.runtime.signer.sign("ping", 600)
     with Proxy(networked_address.url) as proxy:
         environ = {**networked_address.environ, "PSEUDOCRON_STORE": proxy.url}
         server = project.gunicorn("-k", *worker.split(), environ=environ)

@@ -10,11 +10,10 @@ from werkzeug.serving import make_server
 from werkzeug.test import Client, create_environ
 
 from pseudocron import PseudoCron, on
-from pseudocron.engine import status
+from pseudocron.jobs import status
 from pseudocron.model.errors import StoreError
-from pseudocron.signing import Signer
 from pseudocron.web import loopback
-from pseudocron.web.background import REST
+from pseudocron.web.timer import REST
 from tests.servers.sites import finished
 from tests.support.project import free_port
 from tests.support.proxy import Proxy
@@ -215,7 +214,7 @@ def test_a_loopback_url_may_carry_a_login_and_a_prefix(sqlite_address, ran, serv
 def test_once_the_timer_runs_a_bad_signature_costs_no_io(sqlite_address, monkeypatch):
     cron, readers = PseudoCron(bare, **sqlite_address.settings), []
     visit(cron)
-    wait_for(lambda: cron.runtime.per_process(Signer).ready)
+    wait_for(lambda: cron.runtime.signer.ready)
     get = cron.runtime.store.get
     monkeypatch.setattr(
         cron.runtime.store, "get", lambda keys, **more: readers.extend(keys) or get(keys, **more)
@@ -227,7 +226,7 @@ def test_once_the_timer_runs_a_bad_signature_costs_no_io(sqlite_address, monkeyp
 
 def test_a_ping_does_not_wait_for_a_store_that_hangs(tmp_path, caplog):
     with throwaway("redis", tmp_path) as address, Proxy(address.url) as proxy:
-        signer = PseudoCron(**address.settings).runtime.per_process(Signer)
+        signer = PseudoCron(**address.settings).runtime.signer
         path = f"/_pseudocron/ping?token={signer.sign('ping', 600)}"
         cron = PseudoCron(bare, store=proxy.url, namespace=address.namespace, trigger="off")
         proxy.freeze()

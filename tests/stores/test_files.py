@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from pseudocron.model.errors import SettingsError, StoreError
 from pseudocron.model.record import FOREVER, Record
 from pseudocron.stores import open_store
-from pseudocron.stores.files import disk, folder, lock, pages
+from pseudocron.stores.files import disk, folder, index, lock
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -43,7 +43,7 @@ def store(home):
 
 @pytest.fixture
 def small_pages(monkeypatch):
-    monkeypatch.setattr(pages, "PAGE_ROWS", 4)
+    monkeypatch.setattr(index, "PAGE_ROWS", 4)
 
 
 def reopen(home):
@@ -204,7 +204,7 @@ class TestFiles:
 @pytest.mark.parametrize("seed", range(3))
 def test_random_work_by_several_users_agrees_with_a_dict(home, seed, small_pages, monkeypatch):
     monkeypatch.setattr(folder, "JOURNAL_BYTES", 3000)
-    monkeypatch.setattr(pages, "CACHE_BYTES", 2000)
+    monkeypatch.setattr(index, "CACHE_BYTES", 2000)
     rng, users, model = random.Random(seed), [reopen(home) for _ in range(3)], {}
 
     def first(lanes):

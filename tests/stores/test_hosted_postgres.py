@@ -12,7 +12,7 @@ import pytest
 from pseudocron import PseudoCron, on
 from pseudocron.model.errors import StoreError
 from pseudocron.model.record import Record
-from pseudocron.stores.sql import postgres, vacuum
+from pseudocron.stores.sql import postgres, server_store
 from tests.support.project import free_port
 from tests.support.servers import USER, running, server_folder, server_program
 from tests.support.sql import add, keys
@@ -116,7 +116,7 @@ def test_behind_a_pooler_a_wait_for_a_lock_ends(pooler, admin, name, opened, mon
 
 
 def test_behind_a_pooler_the_table_is_vacuumed(pooler, admin, name, opened, monkeypatch):
-    monkeypatch.setattr(vacuum, "JOBS_BETWEEN", 1)
+    monkeypatch.setattr(server_store, "JOBS_BETWEEN", 1)
     store = opened(pooler, name)
     add(store, "a")
     assert store.claim(["lane"], 1, 1, "out", 2)

@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 from pseudocron.model.errors import StoreError
-from pseudocron.stores.sql import pool
+from pseudocron.stores.sql import connections
 from tests.support.sql import SERVERS, add, engine_for, keys
 from tests.support.stores import throwaway
 from tests.support.waiting import wait_for
@@ -82,10 +82,10 @@ def burst(store):
 
 def test_an_idle_process_goes_back_to_one_connection(admin, open_as_user, monkeypatch):
     idle_for = 0
-    monkeypatch.setattr(pool, "monotonic", lambda: time.monotonic() + idle_for)
+    monkeypatch.setattr(connections, "monotonic", lambda: time.monotonic() + idle_for)
     store = open_as_user()
     burst(store)
-    assert 1 < admin("count") <= pool.MAX_CONNECTIONS
+    assert 1 < admin("count") <= connections.MAX_CONNECTIONS
     for idle_for in range(1, 30):  # noqa: B007 - the clock reads it
         store.lanes("")
     wait_for(lambda: admin("count") == 1)

@@ -19,8 +19,8 @@ from redis.retry import Retry
 
 from pseudocron.model.errors import ConnectionLost, SettingsError, StoreError
 from pseudocron.model.record import FOREVER, SECOND, Record
-from pseudocron.stores import clock, open_store
-from pseudocron.stores.redis import listener, pool
+from pseudocron.stores import networked, open_store
+from pseudocron.stores.redis import connections
 from tests.support.needs import give_up
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_for
@@ -271,7 +271,7 @@ def test_a_full_server_has_its_format_raised(server, store):
 
 
 def test_a_quiet_listener_pings_and_outlives_a_failing_callback(server, store, monkeypatch):
-    monkeypatch.setattr(listener, "QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(connections, "QUIET_SECONDS", 0.01)
     calls = threading.Semaphore(0)
 
     def callback():
@@ -293,7 +293,7 @@ def test_a_quiet_listener_pings_and_outlives_a_failing_callback(server, store, m
 
 def test_now_follows_the_server_and_seldom_asks_it(server, store, monkeypatch):
     drift = 0
-    monkeypatch.setattr(clock, "monotonic_ns", lambda: time.monotonic_ns() + drift * 10**9)
+    monkeypatch.setattr(networked, "monotonic_ns", lambda: time.monotonic_ns() + drift * 10**9)
 
     def is_right():
         (before, _), now, (after, _) = server.admin.time(), store.now(), server.admin.time()
@@ -312,7 +312,7 @@ def test_now_follows_the_server_and_seldom_asks_it(server, store, monkeypatch):
 
 
 def test_batches_beyond_what_lua_can_unpack(store):
-    count = pool.ARGUMENTS_PER_SECOND // 2
+    count = connections.ARGUMENTS_PER_SECOND // 2
     assert store.write(jobs(count), [], [], 1)
     claimed = store.claim(["lane"], FOREVER, sys.maxsize, "out", 2)
     assert list(store.get([job.key for job in claimed]).values()) == claimed

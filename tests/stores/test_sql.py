@@ -16,8 +16,8 @@ from pseudocron.model.errors import ConnectionLost, SettingsError, StoreError
 from pseudocron.model.record import FOREVER, Record
 from pseudocron.stores import open_store
 from pseudocron.stores.protocol import FORMAT_VERSION
-from pseudocron.stores.sql import mysql, postgres, vacuum
-from pseudocron.stores.sql.pool import MAX_CONNECTIONS
+from pseudocron.stores.sql import mysql, postgres, server_store
+from pseudocron.stores.sql.connections import MAX_CONNECTIONS
 from tests.support.proxy import Proxy
 from tests.support.sql import SERVERS, SQL_KINDS, add, engine_for, keys
 from tests.support.stores import server_url, throwaway
@@ -275,7 +275,7 @@ def test_unsynced_commits_are_a_risk(address, opened):
 
 @on_postgres
 def test_a_long_drain_vacuums_the_table(address, store, engine, monkeypatch):
-    monkeypatch.setattr(vacuum, "JOBS_BETWEEN", 3)
+    monkeypatch.setattr(server_store, "JOBS_BETWEEN", 3)
     add(store, "a", "b", "c")
     assert store.claim(["lane"], 1, 3, "out", 2)
 

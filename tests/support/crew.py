@@ -27,7 +27,7 @@ def note(text, name="notes"):
 
 def work(cron, grace=0.3):
     """A worker that stops gracefully on SIGTERM or SIGHUP."""
-    worker = Worker(cron.runtime)
+    worker = Worker(cron.runtime.services)
     for number in signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, lambda *_: worker.stop(grace))
     note(os.getpid(), "ready")

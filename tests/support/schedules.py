@@ -1,7 +1,7 @@
 """Schedules and events as an operator sees them."""
 
 from pseudocron.admin import schedules
-from pseudocron.scheduler import events, operations
+from pseudocron.schedules import events, operations
 
 
 def list_schedules(cron):

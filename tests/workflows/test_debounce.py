@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pseudocron import InvalidInput, NeedsReview, current_job
-from pseudocron.engine.pruning import prune
-from tests.jobs.spying import all_records
+from pseudocron.jobs.pruning import prune
+from tests.support.spying import all_records
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ from contextlib import suppress
 import pytest
 
 from pseudocron import Fail, InvalidInput, JobNotFound, WrongState, current_job, job_cancelled, task
-from pseudocron.engine import dependencies
-from pseudocron.engine.pruning import prune
-from tests.jobs.spying import all_records, watch
+from pseudocron.jobs import dependencies
+from pseudocron.jobs.pruning import prune
+from tests.support.spying import all_records, watch
 
 DAY = 86_400
 

@@ -4,10 +4,9 @@ import pytest
 from flask import Flask, g
 
 from pseudocron import InvalidInput, PseudoCron, Retry, add_filter, around_job, current_job, task
-from pseudocron.engine.logs import KEPT_LOGS
-from pseudocron.engine.pruning import prune
-from pseudocron.runner.job_log import MAX_LOG
-from tests.jobs.spying import all_records
+from pseudocron.jobs.attachments import KEPT_LOGS, MAX_LOG
+from pseudocron.jobs.pruning import prune
+from tests.support.spying import all_records
 
 log = logging.getLogger("shop")
 

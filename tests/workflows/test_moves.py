@@ -26,7 +26,7 @@ def order(_):
     paid = job.wait_for("paid")
     if not Path("order").exists():
         logging.getLogger("shop").warning("before the crash")
-        wait_for(lambda: job.progress(1) or job.runtime.owner.get_job(job.id).logs)
+        wait_for(lambda: job.progress(1) or job.site.owner.get_job(job.id).logs)
     die_once("order")
     raise Fail(f"paid {paid}, then {job.wait_for('paid')}")
 

@@ -4,8 +4,8 @@ from collections import Counter
 import pytest
 
 from pseudocron import InvalidInput, on
-from pseudocron.engine.pruning import prune
-from tests.jobs.spying import all_records, watch
+from pseudocron.jobs.pruning import prune
+from tests.support.spying import all_records, watch
 
 
 @pytest.fixture
@@ -73,7 +73,7 @@ def test_spent_keys_are_not_read(local_cron, local_jobs, sync_with):
 def test_a_deploy_that_drops_the_rate_frees_its_jobs(local_jobs, sync_with, monkeypatch):
     sync_with().enqueue_many([{"customer": 1}] * 5)
     assert local_jobs.drain() == 3
-    monkeypatch.setattr("pseudocron.registry.registry.handlers", {})
+    monkeypatch.setattr("pseudocron.site.registry.registry.handlers", {})
     on("my_execute_task_sync")(lambda args: None)
     assert local_jobs.drain() == 2
 

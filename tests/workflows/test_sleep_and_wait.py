@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 
 from pseudocron import NeedsReview, WrongState, current_job, get_job, job_failed, task
-from pseudocron.engine.pruning import prune
-from tests.jobs.spying import all_records
+from pseudocron.jobs.pruning import prune
+from tests.support.spying import all_records
 
 DAY = 86_400
 

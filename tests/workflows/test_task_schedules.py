@@ -10,8 +10,8 @@ from apscheduler.triggers.interval import IntervalTrigger
 
 from pseudocron import InvalidInput, crontab, current_job
 from pseudocron.model.checks import from_datetime
-from pseudocron.model.recurrence import parse
-from tests.jobs.spying import watch
+from pseudocron.recurrence import parse
+from tests.support.spying import watch
 
 NEW_YORK = ZoneInfo("America/New_York")
 START = datetime(2040, 3, 9, 12, tzinfo=NEW_YORK)  # two days before the clocks change

@@ -1,28 +1,233 @@
-"""The thread that keeps a process connected to RabbitMQ, and tells health how that goes."""
+"""The thread that keeps a process connected to RabbitMQ, and tells health how that goes.
+
+How many messages a consumer takes, so that waiting work stays where any host can get it.
+
+Moving malformed messages to the dead-letter queue.
+
+What a consumer does over one connection: take, commit, acknowledge.
+"""
 
 import logging
 import random
 import threading
 import time
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import partial
+from time import monotonic
+from typing import TypeVar
 
-from pseudocron.engine import status
-from pseudocron.engine.transaction import transact
-from pseudocron.integrations.rabbitmq.feed import Feed, Stopped
-from pseudocron.integrations.rabbitmq.link import Link
-from pseudocron.model.errors import PseudoCronError
-from pseudocron.runtime import Runtime
+from pseudocron.integrations.rabbitmq import message
+from pseudocron.integrations.rabbitmq.link import Delivery, Link, Topology, require_pika
+from pseudocron.integrations.rabbitmq.message import Intake
+from pseudocron.jobs import status
+from pseudocron.jobs.snapshot import Snapshot
+from pseudocron.model.errors import BrokerError, InvalidInput, PseudoCronError
+from pseudocron.site.notifier import LONG_POLL
+from pseudocron.site.registry import registry
+from pseudocron.site.site import Site
+from pseudocron.stores.transaction import transact
+
+WIDEST = 1024
+BRISK = 0.5  # seconds in which the runner must finish several windows' worth for the window to grow
+
+
+def has_room(site: Site, queues: Collection[str] | None, limit: int) -> bool:
+    """Whether fewer than `limit` jobs are waiting that this process could start now."""
+    snapshot = Snapshot(site)
+    lanes = [one.lane for one in snapshot.due_lanes(queues)[0]]
+    if not lanes or site.store.count(lanes, limit) < limit:
+        return True
+    # A lane whose first job is due may hold delayed ones behind it.
+    first = site.store.scan(lanes, limit, payloads=False)
+    return len(first) < limit or first[-1].at > snapshot.now
+
+
+class Window:
+    """Both the prefetch count and the backlog that is allowed: wide for quick jobs, narrow for slow ones."""
+
+    def __init__(self, threads: int) -> None:
+        self.size = self.narrowest = min(max(16, 2 * threads), WIDEST)
+        self._taken = 0
+        self._since = 0.0
+
+    def took(self, messages: int, now: float) -> None:
+        self._taken += messages
+        if now - self._since > BRISK:
+            if self._taken < self.size or now - self._since > 2 * BRISK:
+                self.size = self.narrowest
+        elif self._taken >= 4 * self.size:
+            self.size = min(8 * self.size, WIDEST)
+        else:
+            return
+        self._taken, self._since = 0, now
+
+
+RETRY = 30.0  # seconds between tries while dead letters are refused
+# The rest could make the broker refuse a dead letter (user_id), drop it (expiration) or copy it (headers).
+_KEPT_PROPERTIES = ("message_id", "correlation_id", "content_type", "content_encoding", "timestamp", "app_id")
+
+
+class DeadLetters:
+    """A malformed message stays unacknowledged until its dead letter is confirmed.
+
+    Dead letters go over a connection of their own. A refusal may close the channel, which returns all of its
+    messages to their queue, and a quorum queue drops a message that has been returned too often.
+    """
+
+    def __init__(self, site: Site, source: Link, topology: Topology) -> None:
+        self._site = site
+        self._source = source
+        self._topology = topology
+        self._retry_at = 0.0
+        self.waiting: deque[tuple[Delivery, str]] = deque()  # each with what is wrong with it
+        self.trouble = ""
+
+    def move(self) -> None:
+        if not self.waiting or monotonic() < self._retry_at:
+            return
+        moved: list[Delivery] = []
+        try:
+            self._publish_all(moved)
+            self.trouble = ""
+        except BrokerError as error:
+            self.waiting.rotate(-1)  # the others may have better luck
+            self._retry_at = monotonic() + RETRY
+            self.trouble = f"Malformed messages cannot move to the queue {self._topology.dead!r}. {error}"
+            self._site.log.seldom("dead letters", logging.ERROR, "%s", self.trouble)
+        self._source.acknowledge_each(moved)
+
+    def _publish_all(self, moved: list[Delivery]) -> None:
+        link, dead = Link(self._site.settings.broker or "", heartbeats=False), self._topology.dead
+        try:
+            self._topology.declare_dead(link)
+            while self.waiting:
+                delivery, reason = self.waiting[0]
+                kept = {name: getattr(delivery.properties, name) for name in _KEPT_PROPERTIES}
+                # Not a rejection, which would drop it unless the queue was set up for that.
+                link.publish("", dead, delivery.body, headers={"x-pseudocron-reason": reason}, **kept)
+                moved.append(self.waiting.popleft()[0])
+                words = "Moved a malformed message (id %r) to the RabbitMQ queue %r. %s"
+                self._site.log(logging.ERROR, words, kept["message_id"], dead, reason)
+        finally:
+            link.close(politely=True)
+
+
+Result = TypeVar("Result")
+
+IDLE = 1.0  # seconds between looks at a quiet queue; a message ends the wait
+HOLD = 0.2  # seconds for which messages wait here for room, and between looks for room after that
+OUTAGE = 0.5  # seconds between tries of a store that is down
+BATCH_BYTES = 4_000_000
+MOST_MALFORMED = 1000  # that wait for the dead-letter queue without taking the room of good messages
+
+
+class Stopped(Exception):
+    """The site is closing."""
+
+
+class Feed:
+    def __init__(self, site: Site, link: Link, queues: Collection[str] | None, stop: threading.Event) -> None:
+        self._site = site
+        self._link = link
+        self._queues = queues
+        self._stop = stop
+        self._topology = Topology(site.settings)
+        self._window = Window(site.settings.threads)
+        self._tag = ""
+        self._prefetch = 0
+        handlers = list(registry.handlers.values())
+        # "default" is left out: as a routing key it leaves the choice to the handler.
+        self._named = {*(queues or ()), *(handler.policy.queue for handler in handlers)} - {"default"}
+        self._topology.declare(link, self._named)
+        self._topology.declare_dead(link)
+        self.dead_letters = DeadLetters(site, link, self._topology)
+
+    def step(self) -> None:
+        """Store one batch, or wait a little. Raises `BrokerError` or `Stopped`."""
+        link, window = self._link, self._window
+        if self._wait_for_room():
+            self._subscribe(window.size + min(len(self.dead_letters.waiting), MOST_MALFORMED))
+            asleep = self._prefetch == window.narrowest and self._site.notifier.may_sleep
+            link.wait(lambda: link.inbox or self._stop.is_set(), LONG_POLL if asleep else IDLE)
+            self._gather()
+        else:
+            # Deliveries that are held too long hit the broker's time-out, and another host may be free.
+            self._subscribe(0)
+        window.took(self._store_inbox(), time.monotonic())
+        self.dead_letters.move()
+        self._rest(0 if self._tag else HOLD)
+
+    def _wait_for_room(self) -> bool:
+        deadline, pause = time.monotonic() + HOLD, 0.002
+        while not self._patiently(partial(has_room, self._site, self._queues, self._window.size)):
+            if not self._tag or time.monotonic() > deadline:
+                return False
+            time.sleep(pause)
+            pause *= 1.5
+        return True
+
+    def _subscribe(self, prefetch: int) -> None:
+        """A prefetch count holds for the life of a subscription. Zero ends it."""
+        if prefetch != self._prefetch:
+            if self._tag:
+                self._link.call("basic_cancel", self._tag)
+            self._tag = self._link.subscribe(self._topology.queue, prefetch) if prefetch else ""
+            self._prefetch = prefetch
+
+    def _gather(self) -> None:
+        """Read what has already arrived, as each commit costs a sync."""
+        inbox, seen, size = self._link.inbox, 0, 0
+        while seen < len(inbox) < self._prefetch // 2 and size < BATCH_BYTES:
+            size += sum(len(delivery.body) for delivery in inbox[seen:])
+            seen = len(inbox)
+            self._link.turn()
+
+    def _store_inbox(self) -> int:
+        link, site = self._link, self._site
+        batch, link.inbox = link.inbox, []
+        if not batch:
+            return 0
+        now, intake, good = self._patiently(site.now), Intake(), []
+        for delivery in batch:
+            queue = self._topology.job_queue(delivery.method.routing_key, self._named)
+            try:
+                intake.add(*message.read(delivery.body, now, queue), delivery.properties.message_id)
+                good.append(delivery)
+            except InvalidInput as error:
+                self.dead_letters.waiting.append((delivery, str(error)))
+        self._patiently(lambda: intake.commit(site.store))
+        site.notifier.notify()
+        if self.dead_letters.waiting:
+            link.acknowledge_each(good)
+        else:
+            link.acknowledge(batch[-1])
+        return len(batch)
+
+    def _patiently(self, work: Callable[[], Result]) -> Result:
+        """Wait out a store's failure, keeping the connection and its messages."""
+        while not (done := self._site.log.guard("store tasks from RabbitMQ", lambda: [work()])):
+            self._rest(OUTAGE)
+        return done[0]
+
+    def _rest(self, seconds: float) -> None:
+        if self._stop.is_set():
+            raise Stopped
+        if seconds:
+            self._link.wait(self._stop.is_set, seconds)
+        else:
+            time.sleep(0)  # under gevent, lets visitors in between batches
+
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0  # seconds between tries to connect
 REPORT_EVERY = 60.0  # seconds; consumers share one report, so that of one that has gone must be replaced
 
 
 class Consumer:
-    """Get it with `runtime.per_process(Consumer)`."""
-
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, site: Site) -> None:
+        require_pika()
+        self._site = site
         self._started = threading.Lock()  # taken once, and never released
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
@@ -46,23 +251,21 @@ class Consumer:
                 known = isinstance(error, PseudoCronError)
                 cause = str(error) if known else f"unexpected {type(error).__name__}"
                 words = "Cannot consume, and will keep trying: %s"
-                self._runtime.log.seldom(
-                    "broker", logging.ERROR, words, cause, error=None if known else error
-                )
+                self._site.log.seldom("broker", logging.ERROR, words, cause, error=None if known else error)
                 self._report(cause)
             self._stop.wait(self._pause * random.uniform(0.5, 1))
             self._pause = min(2 * self._pause, LONGEST_PAUSE)
 
     def _consume(self, queues: Collection[str] | None) -> None:
-        self._link = link = Link(self._runtime.settings.broker or "", heartbeats=True)
+        self._link = link = Link(self._site.settings.broker or "", heartbeats=True)
         try:
             with suppress(Stopped):
-                feed = Feed(self._runtime, link, queues, self._stop)
+                feed = Feed(self._site, link, queues, self._stop)
                 while True:
                     feed.step()
                     trouble = feed.dead_letters.trouble
                     if not trouble and (self._reported or not self._report_at):
-                        self._runtime.log(logging.INFO, "pseudocron is consuming from %s", link.name)
+                        self._site.log(logging.INFO, "pseudocron is consuming from %s", link.name)
                     self._report(trouble)
                     self._pause = FIRST_PAUSE
         finally:
@@ -72,15 +275,13 @@ class Consumer:
     def _report(self, error: str) -> None:
         if self._stop.is_set() or (error == self._reported and time.monotonic() < self._report_at):
             return
-        runtime = self._runtime
+        site = self._site
 
         def write() -> None:
-            transact(
-                runtime.store, lambda change: status.report(change, "broker", runtime.now(), error=error)
-            )
+            transact(site.store, lambda change: status.report(change, "broker", site.now(), error=error))
             self._reported, self._report_at = error, time.monotonic() + REPORT_EVERY
 
-        runtime.log.guard("record the RabbitMQ consumer's state", write)
+        site.log.guard("record the RabbitMQ consumer's state", write)
 
     def close(self) -> None:
         self._stop.set()

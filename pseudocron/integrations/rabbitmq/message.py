@@ -1,21 +1,28 @@
-"""The JSON body of a message, written and read."""
+"""The JSON body of a message, written and read.
+
+Turning deliveries into jobs, once for each message id.
+"""
 
 import time
 from collections.abc import Callable
 from datetime import datetime
+from urllib.parse import quote
 
 import msgspec
 
-from pseudocron.api.queue import JobOptions as Options
-from pseudocron.api.queue import apply_options, hook_of
-from pseudocron.engine import enqueue
+from pseudocron.args.values import decode, encode
+from pseudocron.jobs import enqueue
+from pseudocron.jobs.options import JobOptions as Options
+from pseudocron.jobs.options import apply_options, hook_of
+from pseudocron.model import lanes
 from pseudocron.model.checks import check_name, to_time
 from pseudocron.model.errors import InvalidInput
 from pseudocron.model.job import TASK_PREFIX, JobData
 from pseudocron.model.policy import check_priority, check_queue
-from pseudocron.model.record import SECOND
-from pseudocron.model.values import decode, encode
-from pseudocron.registry import registry
+from pseudocron.model.record import SECOND, Record, new_rev
+from pseudocron.site.registry import registry
+from pseudocron.stores.protocol import Store
+from pseudocron.stores.transaction import Transaction, transact
 
 __all__ = ["Options", "check_id", "read", "write"]
 
@@ -79,3 +86,34 @@ def read(text: bytes, now: int, queue: str | None) -> tuple[JobData, str]:
     if body.run_at is not None:
         enqueue.set_due(data, to_time(body.run_at, "run_at"))
     return data, encode({} if args is None else args, "task_args")
+
+
+REMEMBER = 24 * 3600 * SECOND
+
+
+class Intake:
+    """The jobs of one batch. They get their ids here, so a commit that failed can be repeated."""
+
+    def __init__(self) -> None:
+        # By the key that shows a message to be stored: its id's record, or else its job's own.
+        self._records: dict[str, list[Record]] = {}
+
+    def add(self, data: JobData, payload: str, message_id: str | bytes | None) -> None:
+        records = enqueue.with_expiries(data, enqueue.draft(data, [payload]))
+        if message_id:
+            key = f"message:{quote(message_id)}"
+            records.append(Record(key, lanes.EXPIRING, data.created + REMEMBER, "null"))
+        self._records.setdefault(records[-1].key, records)
+
+    def commit(self, store: Store) -> None:
+        # A repeat is rare, so the first try reads nothing.
+        creates = [record for records in self._records.values() for record in records]
+        if creates and not store.write(creates, (), (), new_rev()):
+            transact(store, self._stage_new)
+
+    def _stage_new(self, transaction: Transaction) -> None:
+        transaction.load(self._records)
+        for key, records in self._records.items():
+            if not transaction.get(key):
+                for record in records:
+                    transaction.put(record.key, record.lane, record.at, record.body, record.payload)

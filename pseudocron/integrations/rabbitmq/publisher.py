@@ -4,10 +4,17 @@ import threading
 import time
 from contextlib import suppress
 
-from pseudocron.integrations.rabbitmq.link import PATIENCE, Link, Lost, Refused, name_of, require_pika
-from pseudocron.integrations.rabbitmq.topology import Topology
+from pseudocron.integrations.rabbitmq.link import (
+    PATIENCE,
+    Link,
+    Lost,
+    Refused,
+    Topology,
+    name_of,
+    require_pika,
+)
 from pseudocron.model.errors import BrokerError
-from pseudocron.runtime import Runtime
+from pseudocron.site.site import Site
 
 CONNECTIONS = 8
 # Nothing tends an idle connection, so it has no heartbeats. It is replaced after this many seconds,
@@ -16,12 +23,10 @@ FRESH = 30.0
 
 
 class Publisher:
-    """Get it with `runtime.per_process(Publisher)`, which gives a forked child connections of its own."""
-
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, site: Site) -> None:
         require_pika()
-        self._url = runtime.settings.broker or ""
-        self._topology = Topology(runtime.settings)
+        self._url = site.settings.broker or ""
+        self._topology = Topology(site.settings)
         self._turns = threading.Semaphore(CONNECTIONS)
         self._idle: list[tuple[Link, float]] = []
 

@@ -1,4 +1,7 @@
-"""Checksums, names and syncs."""
+"""Checksums, names and syncs.
+
+Copying a store's folder.
+"""
 
 import fcntl
 import os
@@ -11,7 +14,7 @@ from zlib import crc32
 
 import msgspec
 
-from pseudocron.model.ids import digest
+from pseudocron.model.record import digest
 
 Shape = TypeVar("Shape")
 
@@ -126,3 +129,29 @@ def set_aside(damaged: Path, name: str, data: bytes) -> None:
     make_folder(damaged)
     write_file(damaged / f"{name}.{crc32(data):08x}", data)
     sync_folder(damaged)
+
+
+def copy_bulk(source: Path, target: Path) -> None:
+    """Bring the copy's pages and task files up to date. Exact only under the lock."""
+    for part in "pages", "tasks":
+        make_folder(target / part)
+        names = set(names_in(source / part))
+        for name in set(names_in(target / part)) - names:
+            remove(target / part / name)
+        for name in names:
+            with suppress(FileNotFoundError):
+                _copy_if_changed(source / part / name, target / part / name)
+
+
+def copy_journal(source: Path, target: Path) -> None:
+    write_file(target / "journal", (source / "journal").read_bytes(), sync=False)
+
+
+def _copy_if_changed(source: Path, target: Path) -> None:
+    old = source.stat()
+    if target.exists():
+        new = target.stat()
+        if (new.st_size, new.st_mtime_ns) == (old.st_size, old.st_mtime_ns):
+            return
+    write_file(target, source.read_bytes(), sync=False)
+    os.utime(target, ns=(old.st_atime_ns, old.st_mtime_ns))

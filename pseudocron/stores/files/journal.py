@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from pseudocron.stores.files import disk
-from pseudocron.stores.files.pages import Contents
+from pseudocron.stores.files.index import Contents
 from pseudocron.stores.protocol import FORMAT_VERSION, Store, refuse_newer
 
 

@@ -7,14 +7,14 @@ from threading import Event
 from typing import TypeVar
 
 from pseudocron.model.errors import StoreError
-from pseudocron.model.per_process import PerProcess
 from pseudocron.model.record import Record
-from pseudocron.stores.files import backup, disk
+from pseudocron.stores.files import disk
 from pseudocron.stores.files.folder import Folder, missing
 from pseudocron.stores.files.index import Change, Entry
 from pseudocron.stores.files.lock import Lock
 from pseudocron.stores.local import FileNotifications
 from pseudocron.stores.protocol import Position, Risk, Store
+from pseudocron.util.per_process import PerProcess
 
 Result = TypeVar("Result")
 
@@ -125,10 +125,10 @@ class FileStore(Store):
         target /= self._path.name
 
         def finish(_: Folder) -> None:
-            backup.copy_bulk(self._path, target)
-            backup.copy_journal(self._path, target)
+            disk.copy_bulk(self._path, target)
+            disk.copy_journal(self._path, target)
 
-        backup.copy_bulk(self._path, target)  # first without the lock, so that little is left to do under it
+        disk.copy_bulk(self._path, target)  # first without the lock, so that little is left to do under it
         self._run(finish)
 
     def _run(self, work: Callable[[Folder], Result]) -> Result:

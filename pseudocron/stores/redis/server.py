@@ -1,14 +1,40 @@
-"""Whether a server is fit to hold the store."""
+"""Whether a server is fit to hold the store.
+
+The Lua scripts, put together from the files in lua/. layout.lua describes the keys.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from hashlib import sha1
+from importlib.resources import files
+from typing import Any, NamedTuple
 
 from redis.exceptions import ResponseError
 
 from pseudocron.model.errors import StoreError, StoreMissing
 from pseudocron.stores.protocol import FORMAT_VERSION, Risk, Store, refuse_newer
-from pseudocron.stores.redis.pool import Command, Refused
-from pseudocron.stores.redis.scripts import UPGRADE
+from pseudocron.stores.redis.connections import Command, Refused
+
+
+class Script(NamedTuple):
+    source: str
+    sha: str
+
+
+def _join(*names: str) -> Script:
+    source = "".join((files(__package__) / "lua" / f"{name}.lua").read_text("utf-8") for name in names)
+    return Script(source, sha1(source.encode(), usedforsecurity=False).hexdigest())
+
+
+CLAIM = _join("layout", "merge", "claim")
+COUNT = _join("layout", "count")
+CREATE = _join("create")
+GET = _join("layout", "get")
+HEADS = _join("layout", "heads")
+LANES = _join("layout", "lanes")
+SCAN = _join("layout", "merge", "scan")
+UPGRADE = _join("upgrade")
+WRITE = _join("layout", "write")
+
 
 Call = Callable[[Command], Any]
 

@@ -10,12 +10,11 @@ from typing import Any
 from redis.connection import Connection
 
 from pseudocron.model.record import FOREVER, SECOND, Record
-from pseudocron.stores.announcer import Announcer
-from pseudocron.stores.clock import ServerClock
+from pseudocron.stores.networked import ServerClock
+from pseudocron.stores.notifications import Announcer
 from pseudocron.stores.protocol import Position, Risk, Store
-from pseudocron.stores.redis import listener, scripts
-from pseudocron.stores.redis.address import Address
-from pseudocron.stores.redis.pool import RedisPool, Refused, ScriptMissing, ask
+from pseudocron.stores.redis import connections, server
+from pseudocron.stores.redis.connections import Address, RedisPool, Refused, ScriptMissing, ask
 from pseudocron.stores.redis.server import Inspector
 
 NO_LIMIT = 2**31 - 1  # more than one reply could hold, and exact in Lua
@@ -36,11 +35,11 @@ class RedisStore(Store):
         return self._clock.now()
 
     def get(self, keys: Sequence[str], *, payloads: bool = True) -> dict[str, Record]:
-        found = self._run(scripts.GET, *keys, int(payloads))
+        found = self._run(server.GET, *keys, int(payloads))
         return {record.key: record for record in _decode(keys, *found)}
 
     def lanes(self, prefix: str) -> dict[str, int]:
-        names, times = self._run(scripts.LANES, prefix)
+        names, times = self._run(server.LANES, prefix)
         return dict(zip(names, map(int, times), strict=True))
 
     def scan(
@@ -56,15 +55,15 @@ class RedisStore(Store):
             return []
         start = _bound(*after) if after else "+" if newest else "-"
         options = min(limit, NO_LIMIT), start, int(newest), int(payloads)
-        return _decode(*self._run(scripts.SCAN, *options, *set(lanes)))
+        return _decode(*self._run(server.SCAN, *options, *set(lanes)))
 
     def heads(self, lanes: Sequence[str], each: int) -> list[Record]:
         if not lanes or each <= 0:
             return []
-        return _decode(*self._run(scripts.HEADS, min(each, NO_LIMIT), *set(lanes)))
+        return _decode(*self._run(server.HEADS, min(each, NO_LIMIT), *set(lanes)))
 
     def count(self, lanes: Sequence[str], limit: int) -> int:
-        total: int = self._run(scripts.COUNT, *set(lanes))
+        total: int = self._run(server.COUNT, *set(lanes))
         return min(total, limit)
 
     def write(
@@ -77,9 +76,9 @@ class RedisStore(Store):
             new = creates[0]
             at = str(new.at).zfill(16)
             stored = f"{at}{new_rev}{new.lane}\0{new.body}"
-            return bool(self._run(scripts.CREATE, new.key, stored, new.payload, new.lane, at + new.key))
+            return bool(self._run(server.CREATE, new.key, stored, new.payload, new.lane, at + new.key))
         applied = self._run(
-            scripts.WRITE,
+            server.WRITE,
             *[each.key for each in (*creates, *updates, *deletes)],
             *[f"{str(each.at).zfill(16)}{new_rev}{each.lane}\0{each.body}" for each in (*creates, *updates)],
             *[each.payload for each in creates],
@@ -92,13 +91,13 @@ class RedisStore(Store):
         if not lanes or limit <= 0:
             return []
         options = min(limit, NO_LIMIT), _bound(due + 1, ""), str(rev).zfill(16), into
-        return _decode(*self._run(scripts.CLAIM, *options, *set(lanes)))
+        return _decode(*self._run(server.CLAIM, *options, *set(lanes)))
 
     def notify(self) -> None:
         self._announcer.notify()
 
     def listen(self, callback: Callable[[], None], connected: Event | None = None) -> Callable[[], None]:
-        return listener.listen(self._address, self._channel, callback, connected)
+        return connections.listen(self._address, self._channel, callback, connected)
 
     def close(self) -> None:
         self._pool.close()
@@ -106,7 +105,7 @@ class RedisStore(Store):
     def risks(self) -> list[Risk]:
         return self._inspector.risks(self._pool.call)
 
-    def _run(self, script: scripts.Script, *args: str | int) -> Any:
+    def _run(self, script: server.Script, *args: str | int) -> Any:
         try:
             return self._pool.call(("EVALSHA", script.sha, "1", self._prefix, *args))
         except ScriptMissing:

@@ -8,8 +8,8 @@ import sqlalchemy as sa
 
 from pseudocron.model.errors import InvalidInput, StoreError
 from pseudocron.model.record import Record
+from pseudocron.stores.networked import retry_once
 from pseudocron.stores.protocol import Store
-from pseudocron.stores.reconnecting import retry_once
 from pseudocron.stores.sql.dialect import Conflict, Cursor
 from pseudocron.stores.sql.store import SqlStore
 

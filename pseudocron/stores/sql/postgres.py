@@ -2,6 +2,16 @@
 
 Batches travel as one JSON value and are never joined to the table. A queue's statistics are always
 out of date, and these statements leave the planner no bad plan to choose.
+
+Row-level security on the table, which holds jobs' args and the signing secret.
+
+Hosts such as Supabase grant every new table to an anonymous role, and serve it over HTTP.
+
+PostgreSQL behind a pooler such as PgBouncer, where each transaction may get another session.
+
+A small conditional write on PostgreSQL as one statement, and so one round trip.
+
+A statement cannot roll back a part of itself, so it locks and checks first, and changes only if all is well.
 """
 
 import selectors
@@ -15,17 +25,128 @@ from typing import Any, ClassVar
 from pseudocron.model.errors import StoreError
 from pseudocron.model.record import Record
 from pseudocron.stores.protocol import Risk
-from pseudocron.stores.sql import postgres_access
-from pseudocron.stores.sql.dialect import Cursor, Page, fits_one_statement, one_row, to_json
-from pseudocron.stores.sql.postgres_pooled import PooledCursor
-from pseudocron.stores.sql.postgres_write import MOST_RECORDS, SmallWrite
-from pseudocron.stores.sql.server import (
+from pseudocron.stores.sql.dialect import (
     CONNECT_SECONDS,
     LOCK_SECONDS,
     REPLY_SECONDS,
+    Cursor,
+    Page,
     ServerDialect,
+    fits_one_statement,
+    one_row,
     psycopg_blocks_greenlets,
+    to_json,
 )
+
+
+def secure_new(cursor: Cursor, table: str) -> None:
+    cursor.execute(f"ALTER TABLE {table} ENABLE ROW LEVEL SECURITY")
+
+
+def secure_existing(cursor: Cursor, table: str) -> None:
+    """Roles that log in and may write keep their access, since the site's workers may be among them."""
+    ours_and_open = f"""SELECT pg_has_role(relowner, 'USAGE') AND NOT relrowsecurity
+        FROM pg_class WHERE oid = '{table}'::regclass"""
+    if not one_row(cursor, ours_and_open)[0]:
+        return
+    writers = f"""SELECT string_agg(quote_ident(rolname), ', ') FROM pg_roles
+        WHERE rolcanlogin AND NOT rolsuper AND has_table_privilege(oid, '{table}', 'INSERT')"""
+    if roles := one_row(cursor, writers)[0]:
+        cursor.execute(f"CREATE POLICY pseudocron ON {table} TO {roles} USING (true)")
+    secure_new(cursor, table)
+
+
+def refuse_if_hidden(cursor: Cursor, table: str) -> None:
+    hidden, role = one_row(cursor, f"SELECT row_security_active('{table}'), quote_ident(current_user)")
+    if hidden:
+        raise StoreError(
+            f"Row-level security hides the store's table from the role {role}. Connect as the table's owner, "
+            f"or have the owner run: CREATE POLICY {role} ON {table} TO {role} USING (true)"
+        )
+
+
+IDLE = 0  # libpq's status outside a transaction
+
+
+class PooledCursor:
+    """Sends our settings with the first statement of each transaction, to last only as long as that does.
+
+    They go in the same message, which the server runs as one transaction, so they cost no round trip.
+    """
+
+    def __init__(self, connection: Any, settings: dict[str, str]) -> None:
+        calls = [f"set_config('{name}', '{value}', true)" for name, value in settings.items()]
+        self._preamble = f"SELECT {', '.join(calls)}; "
+        self._is_psycopg3 = hasattr(connection, "prepare_threshold")
+        if self._is_psycopg3:
+            from psycopg import ClientCursor  # only this one puts values into a message of two statements
+
+            self._cursor: Cursor = ClientCursor(connection)
+        else:
+            self._cursor = connection.cursor()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cursor, name)
+
+    def execute(self, statement: str, *values: Any) -> None:
+        is_first = self._cursor.connection.info.transaction_status == IDLE
+        if not is_first or statement.startswith("VACUUM"):  # which cannot run in a transaction
+            self._cursor.execute(statement, *values)
+            return
+        self._cursor.execute(self._preamble + statement, *values)
+        if self._is_psycopg3:  # psycopg2 is at the last result already
+            self._cursor.nextset()
+
+
+# For more records than this, locking each before changing it costs more than the round trips that it saves.
+MOST_RECORDS = 32
+
+_STATEMENT = """
+    WITH locked AS (
+        SELECT FROM {table} WHERE key = ANY(ARRAY(SELECT jsonb_object_keys(%(revs)s::jsonb)))
+        AND rev = (%(revs)s::jsonb->key)::bigint ORDER BY key FOR UPDATE
+    ), checked AS (
+        SELECT count(*) = %(expected)s::bigint AND NOT EXISTS (
+            SELECT FROM {table} WHERE key = ANY(ARRAY(SELECT jsonb_object_keys(%(creates)s::jsonb)))
+        ) AS ok FROM locked
+    ), updated AS (
+        UPDATE {table} SET rev = %(rev)s::bigint, lane = %(updates)s::jsonb->key->>0,
+            at = (%(updates)s::jsonb->key->1)::bigint, body = %(updates)s::jsonb->key->>2
+        WHERE (SELECT ok FROM checked) AND key = ANY(ARRAY(SELECT jsonb_object_keys(%(updates)s::jsonb)))
+    ), deleted AS (
+        DELETE FROM {table}
+        WHERE (SELECT ok FROM checked)
+        AND key = ANY(ARRAY(SELECT jsonb_array_elements_text(%(deletes)s::jsonb)))
+    ), created AS (
+        INSERT INTO {table} (key, lane, at, body, payload, rev)
+        SELECT key, value->>0, (value->1)::bigint, value->>2, value->>3, %(rev)s::bigint
+        FROM jsonb_each(%(creates)s::jsonb) WHERE (SELECT ok FROM checked)
+    ) SELECT ok FROM checked"""
+
+
+class SmallWrite:
+    def __init__(self, table: str) -> None:
+        self._statement = " ".join(_STATEMENT.format(table=table).split())
+
+    def run(
+        self,
+        cursor: Cursor,
+        creates: Sequence[Record],
+        updates: Sequence[Record],
+        deletes: Sequence[Record],
+        rev: int,
+    ) -> bool:
+        """Raises a unique violation, with nothing changed, if another creates a key after the check."""
+        values = {
+            "revs": to_json({each.key: each.rev for each in (*updates, *deletes)}),
+            "expected": len(updates) + len(deletes),
+            "updates": to_json({each.key: (each.lane, each.at, each.body) for each in updates}),
+            "deletes": to_json([each.key for each in deletes]),
+            "creates": to_json({each.key: (each.lane, each.at, each.body, each.payload) for each in creates}),
+            "rev": rev,
+        }
+        return bool(one_row(cursor, self._statement, values)[0])
+
 
 SETTINGS = {
     "statement_timeout": f"{LOCK_SECONDS}s",
@@ -231,13 +352,13 @@ class Postgres(ServerDialect):
             autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 1000,
             autovacuum_vacuum_cost_limit = 2000, vacuum_truncate = false)"""
         )
-        postgres_access.secure_new(cursor, self.table)
+        secure_new(cursor, self.table)
 
     def upgrade_table(self, cursor: Cursor) -> None:
-        postgres_access.secure_existing(cursor, self.table)
+        secure_existing(cursor, self.table)
 
     def check_access(self, cursor: Cursor) -> None:
-        postgres_access.refuse_if_hidden(cursor, self.table)
+        refuse_if_hidden(cursor, self.table)
 
     def risks(self, cursor: Cursor) -> list[Risk]:
         # Neon's own storage makes a commit durable, and it turns fsync off by design.

@@ -1,35 +1,111 @@
-"""The SQL store on a PostgreSQL or MySQL server."""
+"""The SQL store on a PostgreSQL or MySQL server.
 
+Notifications through PostgreSQL's LISTEN.
+
+Vacuuming PostgreSQL's table during a long drain.
+
+Every job leaves dead index entries at the head of its lane, and each claim wades through them.
+Autovacuum looks once a minute, which can be a million jobs later.
+"""
+
+import selectors
+import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
 from threading import Event
+from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import sqlalchemy as sa
 
 from pseudocron.log import logger
 from pseudocron.model.errors import ConnectionLost, SettingsError, StoreError
-from pseudocron.model.per_process import PerProcess
 from pseudocron.model.record import Record
-from pseudocron.stores.announcer import Announcer
-from pseudocron.stores.clock import ServerClock
+from pseudocron.stores.networked import ServerClock, retry_once
+from pseudocron.stores.notifications import Announcer, Notifications, start_listener
 from pseudocron.stores.protocol import Risk, Store
-from pseudocron.stores.reconnecting import retry_once
-from pseudocron.stores.sql import listener, schema
-from pseudocron.stores.sql.connector import CannotConnect, Connector
-from pseudocron.stores.sql.dialect import Cursor, one_row
+from pseudocron.stores.sql import store
+from pseudocron.stores.sql.connections import CannotConnect, Connector, SqlPool, engine_for
+from pseudocron.stores.sql.dialect import Cursor, ServerDialect, one_row
 from pseudocron.stores.sql.joined import join
 from pseudocron.stores.sql.mysql import Mysql
-from pseudocron.stores.sql.pool import SqlPool
-from pseudocron.stores.sql.postgres import Postgres
-from pseudocron.stores.sql.server import ServerDialect
-from pseudocron.stores.sql.store import SqlStore
-from pseudocron.stores.sql.urls import engine_for
-from pseudocron.stores.sql.vacuum import Vacuum
+from pseudocron.stores.sql.postgres import PooledCursor, Postgres
+from pseudocron.stores.sql.store import Run, SqlStore
+from pseudocron.util.per_process import PerProcess
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
+
+PING_SECONDS = 55  # a proxy answers keepalives for a server that vanished, and drops idle clients
+
+
+def listen(
+    connector: Connector, channel: str, callback: Callable[[], None], connected: threading.Event | None
+) -> Callable[[], None]:
+    def subscribe(stopped: threading.Event) -> Notifications:
+        with closing(connector.connect()) as connection:
+            cursor = connector.set_up(connection)
+            if not isinstance(cursor, PooledCursor):
+                cursor.execute(f"LISTEN {channel}")
+                yield from _notifications(cursor, stopped)
+        # Behind a pooler, LISTEN would stay on a session that the app uses next. So callers poll.
+        stopped.wait()
+
+    return start_listener(subscribe, callback, connected=connected)
+
+
+def _notifications(cursor: Cursor, stopped: threading.Event) -> Notifications:
+    connection = cursor.connection
+    if hasattr(connection, "add_notify_handler"):  # psycopg 3
+        heard: list[object] = []
+        connection.add_notify_handler(heard.append)
+    else:
+        heard = connection.notifies
+    with selectors.DefaultSelector() as selector:
+        selector.register(connection.fileno(), selectors.EVENT_READ)
+        yield
+        while not stopped.is_set():
+            ping_at = monotonic() + PING_SECONDS
+            while not (selector.select(1) or stopped.is_set() or monotonic() > ping_at):
+                pass
+            cursor.execute("SELECT")  # reads what has arrived, and serves as the ping
+            if heard:
+                heard.clear()
+                yield
+
+
+JOBS_BETWEEN = 20_000
+REST = 5  # times as long as the last vacuum took, since each reads the whole of both indexes
+
+
+class Vacuum:
+    def __init__(self, run: Run, table: str) -> None:
+        self._run = run
+        # It blocks no reads or writes. For a user who does not own the table it does nothing.
+        self._statement = f"VACUUM (SKIP_LOCKED, INDEX_CLEANUP ON) {table}"
+        self._claimed = 0
+        self._rest_until = 0.0
+        self._thread = threading.Thread()
+
+    def note(self, claimed: int) -> None:
+        self._claimed += claimed
+        if self._claimed >= JOBS_BETWEEN and not self._thread.is_alive() and monotonic() > self._rest_until:
+            self._claimed = 0
+            self._thread = thread = threading.Thread(
+                target=self._vacuum, name="pseudocron-vacuum", daemon=True
+            )
+            with suppress(RuntimeError):  # no thread can start, which leaves it to autovacuum
+                thread.start()
+
+    def _vacuum(self) -> None:
+        began = monotonic()
+        try:
+            self._run(lambda cursor: cursor.execute(self._statement))
+        except StoreError as error:
+            logger.debug("Could not vacuum: %s", error)
+        self._rest_until = monotonic() + REST * (monotonic() - began)
+
 
 T = TypeVar("T")
 
@@ -98,7 +174,7 @@ class ServerStore(SqlStore):
 
     def listen(self, callback: Callable[[], None], connected: Event | None = None) -> Callable[[], None]:
         if isinstance(self.dialect, Postgres):
-            return listener.listen(self._connector, self.dialect.table, callback, connected)
+            return listen(self._connector, self.dialect.table, callback, connected)
         return super().listen(callback)
 
     def close(self) -> None:
@@ -127,4 +203,4 @@ class ServerStore(SqlStore):
         return self._identity
 
     def _prepare(self, cursor: Cursor) -> None:
-        schema.ensure(self.dialect, cursor, self)
+        store.ensure(self.dialect, cursor, self)

@@ -1,4 +1,7 @@
-"""The SQL store in a local file."""
+"""The SQL store in a local file.
+
+Looking after SQLite's file: keeping it small, and copying it while it is in use.
+"""
 
 import os
 import sqlite3
@@ -14,16 +17,52 @@ import sqlalchemy as sa
 from pseudocron.model.errors import SettingsError, StoreMissing
 from pseudocron.stores.local import FileNotifications, Presence, make_private_folder
 from pseudocron.stores.protocol import Risk, Store
-from pseudocron.stores.sql import schema, sqlite_upkeep
+from pseudocron.stores.sql import store
 from pseudocron.stores.sql.dialect import Cursor, one_row
 from pseudocron.stores.sql.joined import join
-from pseudocron.stores.sql.own_lock import held_here
 from pseudocron.stores.sql.sqlite import Sqlite
-from pseudocron.stores.sql.sqlite_link import Link, is_busy
+from pseudocron.stores.sql.sqlite_link import Link, held_here, is_busy
 from pseudocron.stores.sql.store import SqlStore
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
+
+LEAST_WASTE = 2**20  # bytes
+MOST_TO_REWRITE = 128 * 2**20  # bytes in use; writers wait for the rewrite, and this takes about a second
+
+
+def checkpoint(cursor: Cursor) -> None:
+    """Move what the log holds into the file. Waits for nobody, and does no I/O if there is nothing new."""
+    one_row(cursor, "PRAGMA wal_checkpoint(PASSIVE)")
+
+
+def should_shrink(cursor: Cursor) -> bool:
+    free, pages, size = (
+        one_row(cursor, f"PRAGMA {name}")[0] for name in ("freelist_count", "page_count", "page_size")
+    )
+    wasted, used = free * size, (pages - free) * size
+    if wasted < max(used, LEAST_WASTE) or used > MOST_TO_REWRITE:
+        return False
+    # VACUUM may renumber rows, which an app's own tables may not expect.
+    others = "SELECT 1 FROM sqlite_master WHERE type = 'table' AND name NOT GLOB '*_records'"
+    return not one_row(cursor, f"{others} AND name NOT GLOB 'sqlite_*'")
+
+
+def shrink(cursor: Cursor) -> None:
+    """Does nothing while another connection is writing."""
+    try:
+        cursor.execute("VACUUM")
+    except sqlite3.OperationalError as error:
+        if is_busy(error):
+            return
+        raise
+    one_row(cursor, "PRAGMA wal_checkpoint(TRUNCATE)")
+
+
+def back_up(cursor: Cursor, target: Path) -> None:
+    """Reads from one snapshot, so writers go on."""
+    cursor.execute("VACUUM INTO ?", (str(target),))
+
 
 OLDEST_SQLITE = (3, 33)  # UPDATE ... FROM
 CHECK_SECONDS = 0.5  # between looks at whether the file is still there
@@ -121,15 +160,15 @@ class SqliteStore(SqlStore):
 
     def tidy(self) -> None:
         """Leaves the file whole without its log, so that it can be copied, and no larger than it need be."""
-        self._read(sqlite_upkeep.checkpoint)
-        if time.monotonic() >= self._shrink_at and self._read(sqlite_upkeep.should_shrink):
+        self._read(checkpoint)
+        if time.monotonic() >= self._shrink_at and self._read(should_shrink):
             self._shrink_at = time.monotonic() + SHRINK_RETRY_SECONDS
-            self._change(sqlite_upkeep.shrink)
+            self._change(shrink)
             self._shrink_at = 0.0
 
     def back_up(self, target: Path) -> None:
         target.touch(0o600, exist_ok=False)
-        self._read(sqlite_upkeep.back_up, target)
+        self._read(back_up, target)
 
     def _gone(self) -> list[str]:
         return [name for name, opened in self._opened.items() if not _is_there(name, opened)]
@@ -150,7 +189,7 @@ class SqliteStore(SqlStore):
             return False
         if not cursor.connection.in_transaction:
             cursor.execute(self.dialect.begin)
-        schema.create_or_upgrade(self.dialect, cursor, self)
+        store.create_or_upgrade(self.dialect, cursor, self)
         return True
 
     def _connect(self, writes: bool) -> sqlite3.Connection:
@@ -162,14 +201,14 @@ class SqliteStore(SqlStore):
         try:
             cursor = connection.cursor()
             cursor.execute("PRAGMA fullfsync = ON")  # on macOS, fsync alone stops at the drive's cache
-            if marker := schema.read_marker(self.dialect, cursor, self):
+            if marker := store.read_marker(self.dialect, cursor, self):
                 self.must_upgrade(marker.at)  # may refuse, which must come before a pragma changes the file
             needs_lock = writes or not marker
             if needs_lock:  # so does the switch to WAL, which a reader should not wait for
                 for pragma in PRAGMAS:
                     one_row(cursor, f"PRAGMA {pragma}")
             try:
-                schema.ensure(self.dialect, cursor, self)
+                store.ensure(self.dialect, cursor, self)
             except sqlite3.OperationalError as error:
                 if needs_lock or not is_busy(error):  # a reader leaves the upgrade to the first write
                     raise

@@ -1,12 +1,89 @@
-"""The verbs of the protocol, on top of a dialect and something that lends a cursor."""
+"""The verbs of the protocol, on top of a dialect and something that lends a cursor.
+
+The table, and the record in it that holds the format version.
+"""
 
 from collections.abc import Callable, Sequence
 from threading import Event
 from typing import Any, Protocol, TypeVar
 
-from pseudocron.model.record import Record
-from pseudocron.stores.protocol import Position, Store
-from pseudocron.stores.sql.dialect import Dialect, Page
+import sqlalchemy as sa
+from sqlalchemy.schema import CreateIndex, CreateTable
+
+from pseudocron.model.errors import StoreMissing
+from pseudocron.model.record import MAX_KEY_BYTES, MAX_LANE_BYTES, Record
+from pseudocron.stores.protocol import FORMAT_VERSION, Position, Store
+from pseudocron.stores.sql.dialect import Cursor, Dialect, Page, one_row
+
+FORMAT = "!format"  # the key and lane of the record whose `at` is the version
+
+
+def read_marker(dialect: Dialect, cursor: Cursor, store: Store) -> Record | None:
+    """The format marker, if the store exists. Raises if it is missing and has to stay so."""
+    has_table = one_row(cursor, dialect.find_table)
+    found = dialect.get(cursor, [FORMAT], False) if has_table else []
+    if has_table and not found:
+        dialect.check_access(cursor)
+    if not found and not store.create:
+        raise StoreMissing(f"There is no store with the namespace {dialect.namespace!r} at {store.location}")
+    return found[0] if found else None
+
+
+def ensure(dialect: Dialect, cursor: Cursor, store: Store) -> None:
+    """Leave the store existing and at this format version. Only reads if it is so already."""
+    marker = read_marker(dialect, cursor, store)
+    if not marker or store.must_upgrade(marker.at):
+        with dialect.schema_lock(cursor):
+            create_or_upgrade(dialect, cursor, store)
+
+
+def create_or_upgrade(dialect: Dialect, cursor: Cursor, store: Store) -> None:
+    """As `ensure`, for a caller that keeps other processes out."""
+    marker = read_marker(dialect, cursor, store)
+    if not marker:
+        _create(dialect, cursor)
+    elif store.must_upgrade(marker.at):
+        dialect.upgrade_table(cursor)
+        marker.at = FORMAT_VERSION
+        dialect.update(cursor, [marker], marker.rev)
+
+
+def _create(dialect: Dialect, cursor: Cursor) -> None:
+    """The version goes in last, so that on MySQL, where DDL commits, a crash leaves the store not ready."""
+    target = sa.URL.create(dialect.name).get_dialect()()
+    table = _table(dialect)
+    [index] = table.indexes
+    statements = (
+        CreateTable(table, if_not_exists=True),
+        CreateIndex(index, if_not_exists=dialect.name != "mysql"),
+    )
+    dialect.create_table(cursor, *(str(each.compile(dialect=target)) for each in statements))
+    dialect.insert_one(cursor, Record(FORMAT, FORMAT, FORMAT_VERSION, "{}"), 0)
+
+
+def _table(dialect: Dialect) -> sa.Table:
+    def name(size: int) -> sa.Text:
+        exact = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+        return exact.with_variant(sa.VARBINARY(size), "mysql")
+
+    # MySQL makes this a LONGBLOB, which no character set can alter.
+    text = sa.Text().with_variant(sa.LargeBinary(2**32 - 1), "mysql")
+    return sa.Table(
+        dialect.table_name,
+        sa.MetaData(),
+        sa.Column("key", name(MAX_KEY_BYTES), primary_key=True),
+        sa.Column("lane", name(MAX_LANE_BYTES), nullable=False),
+        sa.Column("at", sa.BigInteger, nullable=False),
+        sa.Column("rev", sa.BigInteger, nullable=False),
+        sa.Column("body", text, nullable=False),
+        sa.Column("payload", text, nullable=False),
+        # Every row meets the condition. Only reads by lane state it, which stops PostgreSQL from walking
+        # this whole index for a key when its statistics say that the table is empty.
+        sa.Index(dialect.index_name, "lane", "at", "key", postgresql_where=sa.text("at >= 0")),
+        mysql_engine="InnoDB",
+        mysql_row_format="DYNAMIC",
+    )
+
 
 T = TypeVar("T")
 

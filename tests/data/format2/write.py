@@ -7,13 +7,13 @@ import time
 from unittest.mock import patch
 
 import shop
+from pseudocron.engine import isolation
+from pseudocron.runner.processes.launcher import Launcher
 from shop import CUSTOMERS, FROZEN_AT, LONG, PARCEL, VALUES, Speed
 
 from pseudocron import recurring
-from pseudocron.engine import isolation
 from pseudocron.model import lanes
 from pseudocron.runner import shutdown
-from pseudocron.runner.processes.launcher import Launcher
 from tests.data import reading, writing
 
 DAY = 86400

@@ -1,0 +1,1 @@
+"""One try at one job, in its thread or on its event loop."""

@@ -1,0 +1,1 @@
+"""What web frameworks and SQLAlchemy set up around a request, done around a job."""

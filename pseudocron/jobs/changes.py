@@ -1,0 +1,54 @@
+"""Transactions that move jobs, and with them free keys and slots and tell dependants."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from pseudocron.jobs import dependencies, outcomes, unique
+from pseudocron.jobs.limits import Limits
+from pseudocron.jobs.transitions import Change
+from pseudocron.model.record import Record
+from pseudocron.site.site import Site
+from pseudocron.stores.protocol import Store
+from pseudocron.stores.transaction import until_committed
+
+Result = TypeVar("Result")
+
+
+def change_jobs(site: Site, work: Callable[[Change], Result], known: Iterable[Record] = ()) -> Result:
+    """Like `transact`. Whatever follows from the moves that `work` makes is part of the same write."""
+    result, cancelled = commit_change(site.store, site.now, work, known)
+    if cancelled:
+        site.announce_cancelled(cancelled)
+    return result
+
+
+def commit_change(
+    store: Store, clock: Callable[[], int], work: Callable[[Change], Result], known: Iterable[Record] = ()
+) -> tuple[Result, list[Record]]:
+    """Returns the result of `work`, and the jobs that were cancelled."""
+
+    def with_effects(change: Change) -> tuple[Result, list[Record]]:
+        result = work(change)
+        _apply_effects(change)
+        return result, change.cancelled
+
+    return until_committed(
+        with_effects, Change(store, clock(), known), lambda: Change(store, clock(), repeat=True)
+    )
+
+
+def _apply_effects(change: Change) -> None:
+    # In this order, since all but the last two may make moves of their own.
+    if change.requeued_debounced:
+        unique.drop_superseded(change, change.requeued_debounced)
+    if change.parent_news and not change.moved_edges:
+        news, change.parent_news = change.parent_news, {}
+        dependencies.tell_dependants(change, news)
+    if change.parent_news:
+        dependencies.tell_later(change, change.parent_news)  # so that one write does not follow a whole chain
+    if change.freed_slots:
+        Limits(change).save()
+    if change.freed_keys:
+        unique.free(change, change.freed_keys)
+    if change.expiries:
+        outcomes.update_expiries(change, change.expiries)

@@ -1,0 +1,132 @@
+"""Adding jobs."""
+
+from collections.abc import Sequence
+from copy import copy
+
+import msgspec
+
+from pseudocron.jobs import dependencies, outcomes, unique
+from pseudocron.jobs.changes import commit_change
+from pseudocron.jobs.limits import slots_of
+from pseudocron.jobs.transitions import Change, blocked_lane, waiting_lane
+from pseudocron.model import lanes
+from pseudocron.model.errors import Fail
+from pseudocron.model.job import KEY, JobData
+from pseudocron.model.policy import Policy
+from pseudocron.model.record import Record, new_id, to_body
+from pseudocron.stores.protocol import Store
+from pseudocron.stores.transaction import Transaction
+
+
+def new_job(hook: str, policy: Policy, now: int, due: int = 0) -> JobData:
+    """A job with its task's defaults."""
+    data = JobData(hook, now, policy.queue, policy.priority, due)
+    if policy.expires:
+        data.expires = (due or now) + policy.expires
+    return data
+
+
+def set_due(data: JobData, due: int) -> None:
+    """For a new job, whose task's `expires` counts from when it is due."""
+    if data.expires:
+        data.expires += due - (data.due or data.created)
+    data.due = due or 1  # 0 would mean "at its creation"
+
+
+def draft(data: JobData, payloads: Sequence[str]) -> list[Record]:
+    """Records for jobs that differ only in their args. They have their ids, and are not stored yet."""
+    at = data.due or data.created
+    lane, body = waiting_lane(data, at, data.created), to_body(data)
+    return [Record(KEY + new_id(), lane, at, body, payload) for payload in payloads]
+
+
+def block_behind_first(data: JobData, drafts: list[Record], policy: Policy) -> None:
+    """Block all but the first job of each limit's key, so that other keys do not queue behind them."""
+    first: dict[str, Record] = {}
+    blocked: dict[str, str] = {}
+    for record in drafts:
+        try:
+            concurrency_slot, rate_slot = slots_of(policy, record.payload, data.spread)
+        except Fail:
+            continue  # a runner tries again, in the app's context
+        slot = concurrency_slot or rate_slot
+        if first.setdefault(slot, record) is not record:
+            record.lane = blocked.get(slot) or blocked.setdefault(slot, blocked_lane(data, slot))
+    for slot in blocked:
+        first[slot].body = to_body(msgspec.structs.replace(data, slot=slot))
+
+
+def with_expiries(data: JobData, drafts: list[Record]) -> list[Record]:
+    """All the records of jobs that have no unique key and no parents."""
+    if not data.expires:
+        return drafts
+    return drafts + [outcomes.expiry_entry(record.key, data.expires) for record in drafts]
+
+
+def insert(
+    store: Store, data: JobData, drafts: list[Record], parents: Sequence[str] = ()
+) -> tuple[list[Record], list[Record]]:
+    """Store the drafts in one write. Returns their records, and those of the jobs that this cancelled.
+
+    A draft whose unique key is held gives way to the holder's record.
+    """
+    plain = not parents and not data.unique and data.run_if == "done"
+    # A new id collides with nothing, so any revision will do.
+    if plain and store.write(with_expiries(data, drafts), (), (), 1):
+        return drafts, []
+
+    def work(change: Change) -> list[Record]:
+        if drafts and (plain or change.repeat) and change.get(drafts[0].key):
+            return drafts  # stored by a try whose reply was lost
+        return stage(change, data, drafts, parents)
+
+    return commit_change(store, lambda: data.created, work)
+
+
+def check_parents(store: Store, parents: Sequence[str]) -> None:
+    dependencies.succeeded(Transaction(store), parents)
+
+
+def stage(change: Change, data: JobData, drafts: list[Record], parents: Sequence[str] = ()) -> list[Record]:
+    """Add the drafts to a transaction."""
+    earlier = ""
+    if data.unique and drafts and (holder := unique.holder_of(change, data, data.created)):
+        if not data.debounced:
+            return [holder]
+        if merged := unique.debounce(change, holder, data, drafts[0].payload):
+            return [merged]
+        if lanes.state_of((change.get(holder.key) or holder).lane) in ("waiting", "running", "review"):
+            # It follows the holder, so that the older args are never the last to take effect.
+            data, parents = msgspec.structs.replace(data, run_if="ended"), [holder.key]
+            earlier = holder.key
+    if parents:
+        data, drafts = _wait_for_parents(change, data, drafts, parents)
+    if data.unique and drafts:
+        key = drafts[0].key
+        unique.take(change, key, data, earlier)
+        change.put(unique.tag_key(key), unique.tag_lane(data.unique), data.created, to_body(key))
+    stored = []
+    for one in drafts:
+        record = change.put(one.key, one.lane, one.at, one.body, one.payload)
+        if data.run_if == "failed" and not parents:
+            record = dependencies.cancel_for_good(change, record, copy(data), dependencies.NOTHING_FAILED)
+        elif data.expires:
+            entry = outcomes.expiry_entry(one.key, data.expires)
+            change.put(entry.key, entry.lane, entry.at, entry.body)
+        stored.append(record)
+    return stored
+
+
+def _wait_for_parents(
+    change: Change, data: JobData, drafts: list[Record], parents: Sequence[str]
+) -> tuple[JobData, list[Record]]:
+    done = dependencies.succeeded(change, parents)
+    if data.run_if == "failed":
+        done = set()  # a runner counts them, and cancels the job if none has failed
+    data = msgspec.structs.replace(data, parents=len(parents), blockers=len(parents) - len(done))
+    for record in drafts:
+        dependencies.add_edges(change, record.key, data, parents, done)
+    body = to_body(data)
+    return data, [
+        Record(one.key, waiting_lane(data, one.at, data.created), one.at, body, one.payload) for one in drafts
+    ]

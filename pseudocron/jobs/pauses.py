@@ -1,0 +1,50 @@
+"""Pauses: records that keep runners from claiming the jobs of a hook or a queue.
+
+When pauses were lifted, so that the time that a job spent paused does not count as overdue.
+"""
+
+from collections.abc import Collection
+from typing import Literal
+
+from pseudocron.model import lanes
+from pseudocron.model.record import SECOND, to_body
+from pseudocron.site.site import Site
+from pseudocron.stores.protocol import Store
+from pseudocron.stores.transaction import Transaction, transact
+
+
+def set_paused(site: Site, kind: Literal["hook", "queue"], name: str, paused: bool) -> bool:
+    """False if it was that way already."""
+    key = f"paused:{kind}:{name}"
+
+    def change(transaction: Transaction) -> bool:
+        if bool(transaction.get(key)) == paused:
+            return False
+        if paused:
+            transaction.put(key, lanes.name(lanes.PAUSED, kind, name), site.now(), "{}")
+        else:
+            transaction.delete(key)
+            _note_resume(transaction, kind, name, site.now())
+        return True
+
+    changed = transact(site.store, change)
+    site.notifier.notify()
+    return changed
+
+
+_KEPT_FOR = 7 * 86_400 * SECOND
+
+
+def _key(kind: str, name: str) -> str:
+    return f"resumed:{kind}:{name}"
+
+
+def _note_resume(transaction: Transaction, kind: str, name: str, now: int) -> None:
+    transaction.get(_key(kind, name))
+    transaction.put(_key(kind, name), lanes.EXPIRING, now + _KEPT_FOR, to_body(now))
+
+
+def last_resumes(store: Store, subjects: Collection[tuple[str, str]]) -> dict[tuple[str, str], int]:
+    """For each ("hook" or "queue", name) that was resumed lately: when."""
+    by_key = {_key(*subject): subject for subject in subjects}
+    return {by_key[key]: int(record.body) for key, record in store.get(list(by_key)).items()}

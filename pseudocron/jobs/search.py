@@ -1,0 +1,244 @@
+"""Finding and counting jobs and attempts.
+
+Whether a job holds a text, as a person sees the job and not as it is stored.
+"""
+
+import json
+import re
+from collections.abc import Callable, Collection, Sequence
+from datetime import datetime
+from itertools import pairwise
+
+import msgspec
+
+from pseudocron.args.values import decode
+from pseudocron.jobs import dependencies
+from pseudocron.jobs import unique as unique_keys
+from pseudocron.jobs.job import Attempt, Job
+from pseudocron.model import lanes
+from pseudocron.model.errors import InvalidInput
+from pseudocron.model.job import KEY, TASK_PREFIX, read_attempt
+from pseudocron.model.record import Record
+from pseudocron.site.site import Site
+from pseudocron.stores.protocol import Position
+
+_SHORTEST_ID_PART = 8  # ids start with a time, so most of them hold any shorter part of it
+_TYPE_TAG = '{"$pseudocron":'
+
+
+def text_matcher(text: str) -> Callable[[Job], bool]:
+    """Looks in the id, name, unique key, error and args, whatever the case."""
+    needle = text.lower()
+    # Args are stored as JSON with no spaces. The text may come from a value, or from JSON as it is shown.
+    escaped = json.dumps(needle, ensure_ascii=False)[1:-1]
+    in_args = [_loosely(form) for form in dict.fromkeys([needle, escaped])]
+    in_error = in_args[0]
+
+    def matches(job: Job) -> bool:
+        data = job.data
+        args = _shown_args(job.encoded_args if data.args or data.args_key else job.record.payload).lower()
+        for search in in_args:
+            if search(args):
+                return True
+        name = data.hook if needle.startswith(TASK_PREFIX) else data.name
+        return bool(
+            needle in name.lower()
+            or (data.error and in_error(data.error.lower()))
+            or needle in data.unique.lower()
+            or (len(needle) >= _SHORTEST_ID_PART and needle in job.id)
+        )
+
+    return matches
+
+
+def _loosely(needle: str) -> Callable[[str], object]:
+    """A search in which a space stands for any spaces, and beside JSON's punctuation for none as well."""
+    words = needle.split()
+    if len(words) < 2:
+        return re.compile(re.escape(needle)).search
+    pattern = re.escape(words[0])
+    for before, word in pairwise(words):
+        optional = before[-1] in ":,[{" or word[0] in "]}"
+        pattern += (r"\s*" if optional else r"\s+") + re.escape(word)
+    return re.compile(pattern).search
+
+
+def _shown_args(payload: str) -> str:
+    if _TYPE_TAG not in payload:
+        return payload
+    return json.dumps(decode(payload), ensure_ascii=False, separators=(",", ":"), default=as_text)
+
+
+def as_text(value: object) -> str:
+    """A value of a type that JSON lacks, as it is shown."""
+    return value.isoformat() if isinstance(value, datetime) else str(value)
+
+
+_ID = re.compile("[0-9a-f]{24}")
+_CURSOR = re.compile(r"([0-9]{1,16})-([\w:]{1,80})", re.ASCII)
+_LOOKS = 3
+
+
+class Page(list[Job]):
+    """Jobs, newest first. Pass `cursor` to the same search to go on; it is None after the last page."""
+
+    cursor: str | None = None
+    searched = 0  # how many jobs were looked at
+
+
+def get_job(site: Site, job_id: str) -> Job | None:
+    record = site.store.get([KEY + job_id]).get(KEY + job_id) if _ID.fullmatch(job_id) else None
+    return Job(site, record) if record else None
+
+
+def get_jobs(site: Site, ids: Sequence[str]) -> dict[str, Job]:
+    """The jobs that exist, by id. Their args are read only if asked for."""
+    records = site.store.get([KEY + one for one in ids if _ID.fullmatch(one)], payloads=False)
+    return {key.removeprefix(KEY): Job(site, record) for key, record in records.items()}
+
+
+def _hooks(name: str) -> tuple[str, str]:
+    return name, TASK_PREFIX + name
+
+
+def _lanes(site: Site, prefixes: Sequence[str], name: str | None, queue: str | None = None) -> list[str]:
+    found = []
+    for prefix in prefixes:
+        for lane in site.store.lanes(prefix):
+            hook, *rest = lanes.parts(prefix, lane)
+            named = not name or prefix in lanes.STATES["running"] or hook in _hooks(name)
+            if named and not (queue and rest and rest[0] != queue):
+                found.append(lane)
+    return found
+
+
+def count_jobs(site: Site, state: str, *, name: str | None = None, limit: int = 2**31) -> int:
+    """How many jobs are in a state, counting no further than `limit`."""
+    if name and state == "running":
+        return len(find_jobs(site, states=[state], name=name, limit=limit))
+    return site.store.count(_lanes(site, lanes.STATES[state], name), limit)
+
+
+def find_jobs(
+    site: Site,
+    *,
+    states: Collection[str] = tuple(lanes.STATES),
+    name: str | None = None,
+    queue: str | None = None,
+    unique: str | None = None,
+    text: str = "",
+    condition: Callable[[Job], bool] | None = None,
+    limit: int = 100,
+    cursor: str | None = None,
+    effort: int | None = None,
+) -> Page:
+    """Jobs by when they are due or, once ended, when they ended.
+
+    `text` is looked for in the id, name, unique key, args and error. With `effort`, the search stops after
+    reading about that many records, so a page can be short and still have a cursor.
+    """
+    has_text = text_matcher(text) if text else None
+
+    def matches(job: Job) -> bool:
+        return (
+            (not has_text or has_text(job))
+            and (not name or job.hook in _hooks(name))
+            and (not queue or job.queue == queue)
+            and job.state in states
+            and unique in (None, job.unique)
+            and (not condition or condition(job))
+        )
+
+    def jobs_of(records: list[Record]) -> Sequence[Record | None]:
+        if unique is None:
+            return records
+        keys = [msgspec.json.decode(record.body, type=str) for record in records]
+        return list(map(site.store.get(keys).get, keys))
+
+    def read(names: Collection[str]) -> Page:
+        return _page(site, list(names), jobs_of, matches, limit, after, effort, payloads=bool(text))
+
+    after = _position(cursor)
+    if by_id := not cursor and get_job(site, text):
+        return Page([by_id] if matches(by_id) else [])
+    if unique is not None:
+        return read([unique_keys.tag_lane(unique)])
+    prefixes = [prefix for state in states for prefix in lanes.STATES[state]]
+    names = set(_lanes(site, prefixes, name, queue))
+    for _ in range(_LOOKS):
+        page = read(names)
+        # A job that moved to a new lane between the listing and the read would seem not to exist.
+        if page.cursor or text or (listed := set(_lanes(site, prefixes, name, queue))) == names:
+            break
+        names = listed
+    return page
+
+
+def _position(cursor: str | None) -> Position | None:
+    if cursor is None:
+        return None
+    if not (match := isinstance(cursor, str) and _CURSOR.fullmatch(cursor)):
+        raise InvalidInput("cursor must be the `cursor` of an earlier page")
+    return int(match[1]), match[2]
+
+
+def _page(
+    site: Site,
+    names: list[str],
+    jobs_of: Callable[[list[Record]], Sequence[Record | None]],
+    matches: Callable[[Job], bool],
+    limit: int,
+    after: Position | None,
+    effort: int | None,
+    *,
+    payloads: bool,
+) -> Page:
+    page, read, size = Page(), 0, min(limit + 1, 1000)
+    while True:
+        records = site.store.scan(names, size, after=after, newest=True, payloads=payloads)
+        for record, stored in zip(records, jobs_of(records), strict=True):
+            if stored and matches(job := Job(site, stored)):
+                if len(page) == limit:
+                    break
+                page.append(job)
+            after = record.at, record.key
+            page.searched += 1
+            read += 1 + len(record.payload) // 2000
+        else:
+            if len(records) < size:
+                return page
+            if effort is None or read < effort:
+                size = 200 if payloads else 1000
+                continue
+        page.cursor = f"{after[0]}-{after[1]}" if after else None
+        return page
+
+
+def dependants(
+    site: Site, parent_ids: Collection[str], kinds: Sequence[str], limit: int
+) -> list[tuple[str, Job]]:
+    """The jobs that were queued after one of these, each with its id. `kinds` are lanes of edges."""
+    pairs = []
+    names = [kind + KEY + one for one in parent_ids for kind in kinds]
+    for edge in site.store.scan(names, limit, payloads=False):
+        parent = edge.lane.partition("|")[2]
+        child = edge.key.removeprefix(dependencies.edge_key(parent, KEY))
+        pairs.append((parent.removeprefix(KEY), child))
+    children = get_jobs(site, list({child for _, child in pairs}))
+    return [(parent, children[child]) for parent, child in pairs if child in children]
+
+
+def history(
+    site: Site, *, name: str | None = None, limit: int = 100, failures: bool = False
+) -> list[Attempt]:
+    """The latest attempts of all jobs, newest first. With `failures`, only those that did not succeed."""
+    names = _lanes(site, [lanes.ATTEMPTS] if failures else [lanes.ATTEMPTS, lanes.DONE], name)
+    records = site.store.scan(names, limit, newest=True, payloads=False)
+    ids = [
+        one.key.removeprefix(KEY) if one.key.startswith(KEY) else read_attempt(one.body).job
+        for one in records
+    ]
+    jobs = get_jobs(site, list(set(ids)))
+    return [
+        jobs[job_id].as_attempt(record) for job_id, record in zip(ids, records, strict=True) if job_id in jobs
+    ]

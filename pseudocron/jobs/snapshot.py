@@ -1,0 +1,179 @@
+"""One reading of everything that decides what runs next, and which runners are alive by their leases."""
+
+from collections.abc import Collection
+from functools import cached_property
+from time import monotonic
+from typing import NamedTuple
+
+import msgspec
+
+from pseudocron.jobs.limits import limits_task, policy_tag
+from pseudocron.model import lanes
+from pseudocron.model.job import TASK_PREFIX
+from pseudocron.model.record import FOREVER, SECOND, Body, Record, reader
+from pseudocron.site.registry import registry
+from pseudocron.site.site import Site
+from pseudocron.stores.networked import outages
+
+
+class LeaseData(Body):
+    """The body of a lease. Its record's `at` is when it ends, and its key may be a run lock."""
+
+    token: str
+    kind: str  # what started the runner: loopback, thread, inline, pinger, call, worker or process
+    host: str
+    pid: int
+    started: int
+    threads: int
+    overdue: list[str] = []  # noqa: RUF012 (ids of its jobs that are past their time limit)
+    stuck: list[str] = []  # noqa: RUF012 (and of those that are far past it, or ignore a cancellation)
+    starting_in: str = ""  # the pool of a job process that has yet to load the app
+    ttl: int = 0
+    extended: bool = False  # by another process, which doubted the clock
+
+
+_read_lease = reader(LeaseData)
+
+
+def read_lease(body: str) -> LeaseData:
+    try:
+        return _read_lease(body)
+    except msgspec.DecodeError:
+        return LeaseData("damaged", "unknown", "", 0, 0, 0)  # nobody renews it, so it runs out
+
+
+def is_dead(site: Site, record: Record, now: int) -> bool:
+    lease = read_lease(record.body)
+    if site.store.is_gone(lease.token):
+        return True
+    return record.at <= now and not _after_outage(site, record, now) and not is_in_doubt(site, lease)
+
+
+def is_in_doubt(site: Site, lease: LeaseData) -> bool:
+    """Whether a lease may have ended only because the clock stepped. A rescuer extends such a lease once."""
+    if lease.extended or site.clock:
+        return False
+    return site.clock_watch.stepped or site.store.is_held(lease.token)
+
+
+def _after_outage(site: Site, record: Record, now: int) -> bool:
+    """The store was failing us too when this lease ran out, so its owner gets a little time to renew."""
+    present, longest = monotonic(), site.settings.lock_ttl / 3
+    lease_end = present - (now - record.at) / SECOND
+    return any(
+        began - 1 < lease_end < ended + 1 and present < ended + min(max(ended - began, 1), longest)
+        for began, ended in outages(site.store)
+    )
+
+
+class DueLane(NamedTuple):
+    """A lane that this process may take jobs from. Sorts in the order of running."""
+
+    priority: int
+    at: int
+    lane: str
+    hook: str
+    suspicion: str  # lanes.SUSPECT, lanes.REPEAT_SUSPECT or nothing
+    alone: bool  # it cannot share a claim with other lanes
+    kind: str  # one of lanes.SCHEDULED, or nothing for a lane of jobs
+
+
+class Snapshot:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self.heads = site.store.lanes(lanes.LIVE)  # each live lane, and its lowest time
+        self.now = site.now()
+        self.waiting: dict[str, int] = {}  # lanes of jobs and schedules
+        self.running: list[str] = []  # tokens that have jobs
+        self.paused: set[tuple[str, str]] = set()  # ("hook" or "queue", name); a task goes by its short name
+        self.key_limits: list[str] = []
+        self.ended: list[str] = []  # lanes whose records have had their time, and are to be deleted
+        self.old_lanes: list[str] = []  # of format 1
+        for lane, at in self.heads.items():
+            if lane.startswith((lanes.READY, lanes.DELAYED, *lanes.SCHEDULED)):
+                self.waiting[lane] = at
+            elif lane.startswith(lanes.RUNNING):
+                self.running.append(lane.removeprefix(lanes.RUNNING))
+            elif lane.startswith(lanes.PAUSED):
+                kind, name = lanes.parts(lanes.PAUSED, lane)
+                self.paused.add((kind, name))
+            elif lane.startswith(lanes.KEY_LIMITS):
+                self.key_limits.append(lane)
+            elif lane.startswith((lanes.MOVED, lanes.NO_PROCESS)) and at <= self.now:
+                self.ended.append(lane)
+            elif lane.startswith((lanes.OLD_WAITING, lanes.OLD_RUNNING, lanes.OLD_EVENTS, lanes.OLD_LIMITS)):
+                self.old_lanes.append(lane)
+        site.clock_watch.observe(self.now)
+
+    def is_paused(self, hook: str, queue: str) -> bool:
+        return ("hook", hook.removeprefix(TASK_PREFIX)) in self.paused or ("queue", queue) in self.paused
+
+    def has_no_process(self, pool: str, hook: str) -> bool:
+        """Whether this pool's processes have lately failed to load the app, or this hook."""
+        return any(
+            self.heads.get(lanes.name(lanes.NO_PROCESS, pool, one), 0) > self.now for one in ("", hook)
+        )
+
+    def opens_at(self, hook: str) -> int:
+        """When its limits let a task start a job: 0 if now, FOREVER if another must end first."""
+        policy = registry.policy(hook)
+        if not policy.limited:
+            return 0
+        if any(lane.startswith(lanes.OLD_RUNNING) for lane in self.old_lanes):
+            return FOREVER  # a runner on format 1 counts its jobs elsewhere
+        opens = self.heads.get(lanes.name(lanes.CLOSED_LIMITS, hook, policy_tag(policy)), 0)
+        if policy.rate and self.now + 2 * policy.rate[1] < opens < FOREVER:
+            return 0  # the clock has stepped back, and the next admission mends the record
+        return opens
+
+    def due_lanes(self, queues: Collection[str] | None) -> tuple[list[DueLane], int]:
+        """The lanes with a job to start now, best first, and when the next of the others will have one."""
+        found, later, now = [], FOREVER, self.now
+        for lane, at in self.waiting.items():
+            hook, queue, priority, suspicion = describe(lane)
+            handler = registry.handlers.get(hook) or registry.naming.import_handler(hook)
+            if (
+                not handler
+                or (queues and queue not in queues)
+                or (self.paused and self.is_paused(hook, queue))
+            ):
+                continue
+            opens = 0 if lane.startswith(lanes.READY) else at
+            alone = bool(suspicion) or at > now
+            if handler.policy.limited:
+                opens, alone = max(opens, self.opens_at(hook)), alone or limits_task(handler.policy)
+            if opens > now:
+                later = min(later, opens)
+            else:
+                found.append(DueLane(priority, at, lane, hook, suspicion, alone, _kind(lane)))
+        return sorted(found), later
+
+    @cached_property
+    def leases(self) -> tuple[list[Record], list[Record]]:
+        """The leases of live runners, and of dead ones."""
+        alive, dead = list[Record](), list[Record]()
+        if lanes.RUNNERS in self.heads:
+            for record in self._site.store.scan([lanes.RUNNERS], 10_000):
+                (dead if is_dead(self._site, record, self.now) else alive).append(record)
+        return alive, dead
+
+    @property
+    def live_tokens(self) -> set[str]:
+        return {read_lease(record.body).token for record in self.leases[0]}
+
+    def abandoned(self) -> set[str]:
+        """Tokens that have jobs and no live runner."""
+        return set(self.running) - self.live_tokens
+
+
+def _kind(lane: str) -> str:
+    return lane[: lane.rindex("|") + 1] if lane.startswith(lanes.SCHEDULED) else ""
+
+
+def describe(lane: str) -> lanes.Waiting:
+    """What the jobs of a waiting lane have in common. A schedule's runs get those of their task."""
+    if not lane.startswith(lanes.SCHEDULED):
+        return lanes.waiting(lane)
+    hook = lanes.parts("", lane)[-1]
+    policy = registry.policy(hook)
+    return lanes.Waiting(hook, policy.queue, policy.priority, "")

@@ -1,0 +1,104 @@
+"""The records of a job's steps, and of the messages that it is sent. A message is kept until a wait takes it."""
+
+import msgspec
+
+from pseudocron.jobs.transitions import Change
+from pseudocron.model import lanes
+from pseudocron.model.job import JobData, job_id
+from pseudocron.model.record import Body, Record, digest, reader, to_body
+from pseudocron.stores.protocol import Store
+from pseudocron.stores.transaction import each_record
+
+UNFINISHED = ":unfinished"  # follows a step's key, for the record of a use that has no result
+NO_MESSAGE = "No message came in time for"  # starts the error of a job that did not catch a time-out
+
+
+class StoredError(msgspec.Struct, omit_defaults=True):
+    """An exception that a step raised."""
+
+    classes: list[str]  # its class and that one's bases, each as "module:qualified name"
+    args: str = "[]"  # encoded, as is each attribute
+    attributes: dict[str, str] = {}
+    parts: "list[StoredError]" = []  # of an exception group
+
+
+class StepData(Body):
+    """The body of a step's record. The payload holds its result."""
+
+    name: str
+    awaited: bool = False
+    callback: str = ""  # which of the hook's callbacks took it, if there are several
+    turn: int = 0  # which use of the name this was
+    timed_out: bool = False  # for a `wait_for`
+    args: str = ""  # digest of the function's arguments
+    call: str = ""  # the same, as far as they are scalars, rows or small containers
+    inner: list[str] = []  # noqa: RUF012 (msgspec copies it; the keys of the steps that were taken inside it)
+    at: int = 0  # when it was stored; 0 for a step that format 1 stored
+    after_attempts: int = 0  # how many attempts had ended by then
+
+    # About its result.
+    size: int = 0  # in characters; 0 if unknown
+    untyped: bool = False  # it did not fit the function's return annotation, and is kept as it was
+    has_jobs: bool = False
+
+    # For a use with no result. With neither an error nor `cancelled`, the next attempt tries it again.
+    unfinished: bool = False
+    error: StoredError | None = None  # which the job caught
+    cancelled: bool = False  # by the job itself
+
+    @property
+    def is_replayed(self) -> bool:
+        return not self.unfinished or self.error is not None or self.cancelled
+
+
+read_step = reader(StepData)
+
+
+def step_key(job_key: str, callback: str, name: str, turn: int) -> str:
+    return f"step:{job_id(job_key)}:{digest(callback, name, str(turn))}"
+
+
+def key_of(job_key: str, step: StepData) -> str:
+    return step_key(job_key, step.callback, step.name, step.turn)
+
+
+def add(change: Change, job_key: str, data: JobData, step: StepData, result: str) -> None:
+    key = key_of(job_key, step)
+    if change.repeat and change.get(key):
+        return  # stored by a try whose reply was lost
+    data.steps, data.cut_offs = data.steps + 1, 0
+    step.at, step.after_attempts, step.size = change.now, data.attempt_records, len(result)
+    change.put(key, lanes.STEPS + job_key, data.steps, to_body(step), result)
+
+
+def save_unfinished(change: Change, job_key: str, data: JobData, steps: list[StepData]) -> None:
+    by_key = {key_of(job_key, step) + UNFINISHED: step for step in steps}
+    change.load(by_key)
+    for key, step in by_key.items():
+        if not (old := change.get(key)):
+            data.steps += 1
+        step.at, step.after_attempts = change.now, data.attempt_records
+        change.put(key, lanes.STEPS + job_key, old.at if old else data.steps, to_body(step), "null")
+
+
+def forget_uncaught_timeout(change: Change, job_key: str, data: JobData) -> None:
+    """So that a retried job waits again. Replayed, the time-out could only fail it once more."""
+    if data.error.startswith(NO_MESSAGE):
+        for record in change.remember(change.store.scan([lanes.STEPS + job_key], 1, newest=True)):
+            if read_step(record.body).timed_out:
+                change.delete(record.key)
+                data.steps -= 1
+
+
+def stored(store: Store, job_key: str, *, results: bool) -> list[tuple[Record, StepData]]:
+    """In the order in which they were stored, the unfinished ones too."""
+    records = each_record(store, [lanes.STEPS + job_key], payloads=results, page=200 if results else 2000)
+    return [(record, read_step(record.body)) for record in records]
+
+
+def first_message(store: Store, job_key: str, name: str) -> Record | None:
+    return next(iter(store.scan([lanes.name(lanes.MESSAGES, job_key, name)], 1)), None)
+
+
+def message_lanes(store: Store, job_key: str) -> list[str]:
+    return list(store.lanes(lanes.name(lanes.MESSAGES, job_key, "")))

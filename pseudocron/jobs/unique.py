@@ -1,0 +1,135 @@
+"""Unique keys. A key points at its latest job, and is held while that job may still run.
+
+Debounced enqueues: the newest args win, and the job runs once they stop coming.
+"""
+
+import msgspec
+
+from pseudocron.jobs import attachments
+from pseudocron.jobs.outcomes import read_or_fail
+from pseudocron.jobs.transitions import Change, has_expired, leave_line, move
+from pseudocron.model import lanes
+from pseudocron.model.job import JobData, read_job
+from pseudocron.model.record import FOREVER, Body, Record, digest, reader, to_body
+from pseudocron.stores.transaction import Transaction
+
+
+class _Pointer(Body):
+    job: str
+    done: Record | None = None  # a copy, since `unique_for` may outlast the job's history
+    earlier: str = ""  # the debounced job that `job` follows, which holds the key again if it outlasts `job`
+
+
+_read_pointer = reader(_Pointer)
+
+
+def key_of(data: JobData) -> str:
+    return f"unique:{digest(data.hook, data.unique)}"
+
+
+def tag_lane(unique: str) -> str:
+    return lanes.TAGGED + digest(unique)
+
+
+def tag_key(job_key: str) -> str:
+    return f"tag:{job_key}"
+
+
+def holder_of(transaction: Transaction, data: JobData, now: int) -> Record | None:
+    record = transaction.get(key_of(data))
+    if record is None:
+        return None
+    pointer = _read_pointer(record.body)
+    if pointer.done:
+        return pointer.done if now < record.at else None
+    for key in filter(None, (pointer.job, pointer.earlier)):
+        if (job := transaction.get(key)) and _may_run(job, now):
+            return job
+    return None
+
+
+def _may_run(job: Record, now: int) -> bool:
+    state = lanes.state_of(job.lane)
+    if state not in ("waiting", "running"):
+        return state == "review"
+    try:
+        data = read_job(job.body)
+    except msgspec.DecodeError:
+        return False
+    return bool(data.started) or not has_expired(data, max(now, job.at))
+
+
+def take(transaction: Transaction, job_key: str, data: JobData, earlier: str = "") -> None:
+    """Call this after `holder` found nobody, or found the job `earlier`, which this one will follow."""
+    transaction.put(key_of(data), lanes.KEPT, 0, to_body(_Pointer(job_key, earlier=earlier)))
+
+
+def free(transaction: Transaction, ended: list[tuple[Record, JobData]]) -> None:
+    """Free the keys of jobs that have ended, except while `unique_for` holds one after a success."""
+    transaction.load(key_of(data) for _, data in ended)
+    for job, data in ended:
+        record = transaction.get(key_of(data))
+        if forget(transaction, job.key, data) and data.unique_for and job.lane.startswith(lanes.DONE):
+            pointer = _read_pointer(record.body) if record else _Pointer(job.key)
+            pointer.done = job
+            transaction.put(key_of(data), lanes.EXPIRING, job.at + data.unique_for, to_body(pointer))
+
+
+def forget(transaction: Transaction, job_key: str, data: JobData) -> bool:
+    """Free a job's key. False if another job has it by now."""
+    record = transaction.get(key_of(data))
+    pointer = _read_pointer(record.body) if record else _Pointer(job_key)
+    if pointer.job != job_key:
+        return False
+    earlier = transaction.get(pointer.earlier) if pointer.earlier else None
+    if earlier and lanes.state_of(earlier.lane) in ("waiting", "running", "review"):
+        take(transaction, earlier.key, data)
+        return False
+    transaction.delete(key_of(data))
+    return True
+
+
+def held_until(transaction: Transaction, job_key: str, data: JobData) -> int:
+    """When `unique_for` stops holding the key for this job, or 0."""
+    record = transaction.get(key_of(data)) if data.unique_for else None
+    if record and (pointer := _read_pointer(record.body)).job == job_key and pointer.done:
+        return record.at
+    return 0
+
+
+_SUPERSEDED = "Superseded by a debounced enqueue with newer args."
+
+
+def debounce(change: Change, holder: Record, new: JobData, args: str) -> Record | None:
+    """Give the key's holder these args and a later time. None if it has started, and a new job is needed."""
+    data = read_or_fail(change, holder)
+    if data is None or lanes.state_of(holder.lane) != "waiting" or data.wait:
+        return None
+    if data.attempt_records:  # its finished steps are those of the old args
+        _supersede(change, holder, data)
+        return None
+    data.debounce_until = data.debounce_until or new.debounce_until
+    data.due = max(min(new.due, data.debounce_until or FOREVER), 1)
+    data.queue, data.priority, data.meta = new.queue, new.priority, new.meta
+    data.max_attempts, data.timeout = new.max_attempts, new.timeout
+    if data.expires != new.expires:
+        change.expiries[holder.key] = data.expires = new.expires
+    if data.slot:
+        leave_line(change, data)  # the new args may give another key
+    attachments.keep_args(change, data, args)
+    return move(change, "run", holder, data, data.due)
+
+
+def drop_superseded(change: Change, keys: list[str]) -> None:
+    """Of debounced jobs that wait for a retry: a newer job would have to wait through all of those."""
+    for record in filter(None, map(change.get, keys)):
+        data = read_or_fail(change, record)
+        if data and lanes.state_of(record.lane) == "waiting":
+            holder = holder_of(change, data, change.now)
+            if holder and holder.key != record.key:
+                _supersede(change, record, data)
+
+
+def _supersede(change: Change, record: Record, data: JobData) -> None:
+    data.error = f"{_SUPERSEDED} {data.error}".strip()
+    move(change, "cancel", record, data, change.now)

@@ -1,0 +1,1 @@
+"""Health and metrics, from one reading of the store."""

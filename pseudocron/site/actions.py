@@ -1,0 +1,92 @@
+"""WordPress's actions and filters.
+
+Code that runs around every job.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple, TypeVar, Unpack
+
+from pseudocron.model.checks import check_name
+from pseudocron.model.errors import InvalidInput
+from pseudocron.model.policy import PolicyOptions, check_policy
+from pseudocron.site.registry import HOOK_LIMIT, Function, Origin, origins, registry
+from pseudocron.util.coroutines import call_to_end
+
+
+def on(hook: str, priority: int = 10, **options: Unpack[PolicyOptions]) -> Callable[[Function], Function]:
+    """Register the decorated function for a hook. Callbacks with a lower priority number run first."""
+    if callable(hook):
+        raise InvalidInput('on needs the name of a hook, as in @on("my_execute_task_send_email")')
+    check_name(hook, "hook", HOOK_LIMIT)
+    check_policy(options)
+
+    def register(function: Function) -> Function:
+        registry.add(hook, function, priority, options)
+        return function
+
+    return register
+
+
+def add_action(
+    hook: str, callback: Callable[..., Any], priority: int = 10, **options: Unpack[PolicyOptions]
+) -> None:
+    """Register a callback for a hook. Adding the same one again at the same priority changes nothing."""
+    registry.add(hook, callback, priority, options)
+
+
+def remove_action(hook: str, callback: Callable[..., Any], priority: int | None = None) -> bool:
+    """Remove a callback or a filter, at any priority unless one is given. False if it was not there."""
+    before = registry.callbacks(hook)
+    kept = [one for one in before if one.function != callback or priority not in (None, one.priority)]
+    registry.set(hook, kept)
+    return len(kept) < len(before)
+
+
+def add_filter(hook: str, callback: Callable[..., Any], priority: int = 10) -> None:
+    """Register a callback that takes a value and returns it, changed or not."""
+    registry.add(hook, callback, priority)
+
+
+def do_action(hook: str, *args: Any) -> None:
+    """Call a hook's callbacks now, in this thread."""
+    for callback in registry.callbacks(hook):
+        call_to_end(callback.function, *args)
+
+
+def apply_filters(hook: str, value: Any, *args: Any) -> Any:
+    """Pass a value through a hook's callbacks, and return what the last one gives."""
+    for callback in registry.callbacks(hook):
+        value = call_to_end(callback.function, value, *args)
+    return value
+
+
+Generator = TypeVar("Generator", bound=Callable[[Any], Iterator[Any]])
+
+
+class Around(NamedTuple):
+    enter: Callable[[Any], AbstractContextManager[Any]]
+    origin: Origin
+    function: Callable[[Any], Iterator[Any]]
+
+
+arounds: list[Around] = []  # outermost first
+
+
+def around_job(function: Generator) -> Generator:
+    """Run a generator around each attempt of every job, inside its app context. It yields once."""
+    is_generator: bool = inspect.isgeneratorfunction(function)
+    if not is_generator:
+        raise InvalidInput(
+            "around_job takes a function with one `yield`, at which the job runs. Not an async one"
+        )
+    origin = origins.of(function)
+    kept = origins.remaining((old for old in arounds if old.function != function), origin)
+    arounds[:] = [*kept, Around(contextmanager(function), origin, function)]
+    return function
+
+
+def settle() -> None:
+    """Drop the functions that a factory has registered again for the second app."""
+    arounds[:] = origins.settle(arounds)

@@ -1,0 +1,344 @@
+"""The process-wide registry of callbacks, their policies and declared schedules.
+
+A callback is known by where its function is written. It replaces those from the same place if their file
+has been loaded again or, in a process that has set up two apps or more, if they were registered before the
+latest set-up.
+
+So a process with one app keeps every closure and bound method, whatever the order of its lines.
+"""
+
+import functools
+import inspect
+import itertools
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from types import CodeType
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from pseudocron.args.classes import signature_of
+from pseudocron.args.results import convert_result
+from pseudocron.args.signatures import Signature
+from pseudocron.model.checks import check_int, check_name
+from pseudocron.model.errors import InvalidInput
+from pseudocron.model.job import TASK_PREFIX
+from pseudocron.model.policy import DEFAULT, Policy, check_policy
+from pseudocron.recurrence import Recurrence
+
+
+class Origin(NamedTuple):
+    key: object  # where the function is written, and what else must match, such as its priority
+    name: str
+    codes: tuple[CodeType, ...]  # loading a file again makes new ones
+    has_state: bool  # two such functions from one place may do different things
+    setups: int  # how many there had been when it was registered
+    serial: int  # orders all registrations
+
+
+class Registration(Protocol):
+    @property
+    def origin(self) -> Origin: ...
+
+
+Entry = TypeVar("Entry", bound=Registration)
+
+
+class Origins:
+    def __init__(self) -> None:
+        self._setups = 0
+        self._apps = 0  # a script's instance counts as an app
+        self._reported: set[object] = set()
+        self._serials = itertools.count()
+
+    def note_setup(self, *, another_app: bool) -> bool:
+        """True for the second app. Whatever was registered until now must then go through `settle`."""
+        self._setups += 1
+        self._apps += another_app
+        return another_app and self._apps == 2
+
+    def of(self, function: Callable[..., Any], scope: object = None) -> Origin:
+        """Only registrations with an equal `scope` replace each other."""
+        places, codes = _definition(function)
+        source = inspect.unwrap(function, stop=inspect.ismethod)
+        name = getattr(source, "__qualname__", type(source).__name__)
+        has_state = not inspect.isfunction(source) or any(
+            (source.__closure__, source.__defaults__, source.__kwdefaults__)
+        )
+        return Origin((places, scope), name, codes, has_state, self._setups, next(self._serials))
+
+    def may_repeat(self, old: Origin, new: Origin) -> bool:
+        """Whether `new` is from the same place as `old`, after a second import or a set-up."""
+        return old.key == new.key and (new.setups > old.setups or _loaded_again(old, new))
+
+    def remaining(self, entries: Iterable[Entry], new: Origin, *, named: bool = False) -> list[Entry]:
+        """The entries that `new` does not replace.
+
+        Tasks and schedules are `named`: two cannot share a name, so they do not wait for a second app.
+        """
+        kept = []
+        for entry in entries:
+            old = entry.origin
+            if old.key == new.key and _loaded_again(old, new):
+                continue
+            if self.may_repeat(old, new) and (named or self.several_apps):
+                self._report(old)
+            else:
+                kept.append(entry)
+        return kept
+
+    def settle(self, entries: Iterable[Entry]) -> list[Entry]:
+        """The entries that stay when the second app is set up, in the order of their registration.
+
+        A factory may register its callbacks first and set its app up last. Only now is it known that
+        this was the factory's second call.
+        """
+        kept = sorted(entries, key=lambda entry: entry.origin.serial)
+        by_key = defaultdict(list)
+        for entry in kept:
+            by_key[entry.origin.key].append(entry.origin)
+        for group in by_key.values():
+            latest = sum(one.setups == group[-1].setups for one in group)
+            if 0 < len(group) - latest < latest:
+                raise InvalidInput(
+                    f"{group[-1].name} was registered before the first app was set up, and more often after "
+                    "it, so it is not known which of those belong to this second app. Register them all "
+                    "after PseudoCron(app) or init_app(app)"
+                )
+            kept = self.remaining(kept, group[-1])
+        return kept
+
+    @property
+    def several_apps(self) -> bool:
+        return self._apps > 1
+
+    def _report(self, old: Origin) -> None:
+        """A helper that is used on both sides of a set-up looks just like a factory, so say what was done."""
+        if old.has_state and old.key not in self._reported:
+            self._reported.add(old.key)
+            logging.getLogger("pseudocron").warning(
+                "%s was registered again after an app was set up, and replaces the earlier one, as it "
+                "should in an app factory. To keep both, register them with no set-up in between.",
+                old.name,
+            )
+
+
+def _loaded_again(old: Origin, new: Origin) -> bool:
+    return any(before is not now for before, now in zip(old.codes, new.codes, strict=True))
+
+
+def _definition(function: Callable[..., Any]) -> tuple[tuple[object, ...], tuple[CodeType, ...]]:
+    """Where a callable and what it wraps are written, and their code."""
+    places: list[object] = []
+    seen: list[object] = []
+    codes, pending = [], [function]
+    while pending:
+        layer = inspect.unwrap(pending.pop(), stop=inspect.ismethod)
+        if any(layer is other for other in seen):
+            continue
+        seen.append(layer)
+        if isinstance(layer, functools.partial):
+            pending.append(layer.func)
+        elif inspect.ismethod(layer):  # two classes may inherit one method
+            owner = layer.__self__
+            places.append((owner if inspect.isclass(owner) else type(owner)).__qualname__)
+            pending.append(layer.__func__)
+        elif inspect.isfunction(layer):
+            code = layer.__code__
+            columns = tuple(code.co_positions()) if code.co_name == "<lambda>" else ()  # may share a line
+            places.append((code.co_filename, code.co_firstlineno, code.co_qualname, columns))
+            codes.append(code)
+            pending += hidden_functions(layer)
+        elif inspect.ismethod(call := getattr(layer, "__call__", None)):  # noqa: B004
+            pending.append(call)
+        else:  # a class, or written in C
+            places.append((getattr(layer, "__module__", None), getattr(layer, "__qualname__", type(layer))))
+    return tuple(places), tuple(codes)
+
+
+def hidden_functions(function: Callable[..., Any]) -> list[Callable[..., Any]]:
+    """What a wrapper that takes `*args` holds in its closure. Without `functools.wraps`, only this tells."""
+    found: list[Callable[..., Any]] = []
+    if inspect.isfunction(function) and function.__code__.co_flags & inspect.CO_VARARGS:
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # a variable that has no value yet
+                if inspect.isfunction(cell.cell_contents):
+                    found.append(cell.cell_contents)
+    return found
+
+
+origins = Origins()
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+HOOK_LIMIT = 207  # a task's name of 191 characters, after its prefix
+PRIORITY = 10  # of a callback that is given none, as in WordPress
+
+
+class Callback(NamedTuple):
+    function: Callable[..., Any]
+    priority: int
+    label: str  # stable between processes, so that a retry can skip the callbacks that passed
+    origin: Origin
+    options: Mapping[str, Any]
+    signature: Signature
+
+
+class Handler(NamedTuple):
+    callbacks: tuple[Callback, ...]  # as a job calls them: with stored args, for a result to store
+    policy: Policy
+    registered: tuple[Callback, ...]  # as they were given, which is how actions and filters call them
+
+
+class Declaration(NamedTuple):
+    """A schedule as `recurring` was given it."""
+
+    recurrence: Recurrence
+    zoneless: str | None  # a crontab string that each site reads in its own time zone
+
+
+class Naming:
+    """How tasks are named and found. Django has a way of its own."""
+
+    def name_task(self, function: Callable[..., Any]) -> str:
+        return getattr(function, "__name__", "")
+
+    def after_change(self, hook: str) -> None:
+        """A hook's callbacks have changed."""
+
+    def import_handler(self, hook: str) -> Handler | None:
+        """For a stored job whose hook has no handler yet."""
+        return None
+
+
+@dataclass
+class Registry:
+    handlers: dict[str, Handler] = field(default_factory=dict)
+    schedules: dict[str, Declaration] = field(default_factory=dict)
+    version: int = 0  # grows with every change
+
+    aliases: dict[str, str] = field(default_factory=dict)  # hooks that share the handler of another
+    naming: Naming = field(default_factory=Naming)
+
+    def add(
+        self,
+        hook: str,
+        function: Callable[..., Any],
+        priority: int = PRIORITY,
+        options: Mapping[str, object] | None = None,
+        *,
+        named: bool = False,
+        signature: Signature | None = None,
+    ) -> None:
+        """Add a callback, in place of its earlier self if an app factory or a second import repeats it.
+
+        `named` is for a task's or a schedule's own function, of which a hook has only one.
+        """
+        check_name(hook, "hook", HOOK_LIMIT)
+        check_int(priority, "priority", -(2**63), 2**63)
+        if not callable(function):
+            raise InvalidInput(f"The callback for {hook!r} must be callable, not {type(function).__name__}")
+        source = inspect.unwrap(function)
+        if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
+            raise InvalidInput(f"The callback for {hook!r} is a generator, so calling it would run nothing")
+        if hook.startswith(TASK_PREFIX):
+            refuse_method(function)
+        origin, checked = origins.of(function, priority), check_policy(options or {})
+        before = self.callbacks(hook)
+        same = next((old for old in before if (old.function, old.priority) == (function, priority)), None)
+        kept = origins.remaining((old for old in before if old is not same), origin, named=named)
+        if same is None:
+            label = getattr(source, "__qualname__", type(source).__name__)
+            signature = signature or Signature(function, getattr(source, "__name__", label))
+            kept.append(Callback(function, priority, _unused(label, kept), origin, checked, signature))
+        else:
+            # It keeps its place, unless a factory is registering all its callbacks again in their order.
+            again = origin.setups > same.origin.setups
+            place = len(kept) if again and origins.several_apps else before.index(same)
+            options = {**same.options, **checked}
+            kept.insert(place, same._replace(origin=origin if again else same.origin, options=options))
+        self.set(hook, kept)
+
+    def earlier_selves(self, hook: str, function: Callable[..., Any]) -> list[Callback]:
+        """The callbacks that this function would replace if it were added now as a task or a schedule."""
+        origin = origins.of(function, PRIORITY)
+        return [old for old in self.callbacks(hook) if origins.may_repeat(old.origin, origin)]
+
+    def settle(self) -> None:
+        """Drop the callbacks that a factory has registered again for the second app."""
+        for hook in list(self.handlers):
+            kept: list[Callback] = []
+            for one in origins.settle(self.callbacks(hook)):
+                kept.append(one._replace(label=_unused(one.label.rstrip("+"), kept)))
+            if kept:  # an alias has none of its own
+                self.set(hook, kept)
+
+    def set(self, hook: str, callbacks: list[Callback]) -> None:
+        policy = DEFAULT
+        for callback in callbacks:
+            policy = replace(policy, **callback.options) if callback.options else policy
+            if callable(key := callback.options.get("concurrency_key")):
+                policy = replace(policy, concurrency_key=callback.signature.limit_key(key))
+            if callable(key := callback.options.get("rate_key")):
+                policy = replace(policy, rate_key=callback.signature.limit_key(key))
+        if callbacks:
+            registered = tuple(sorted(callbacks, key=lambda one: one.priority))
+            for_jobs = tuple(one._replace(function=one.signature.run) for one in registered)
+            self.handlers[hook] = Handler(for_jobs, policy, registered)
+        else:
+            self.handlers.pop(hook, None)
+            self.schedules.pop(hook, None)
+        self.version += 1
+        self.naming.after_change(hook)
+
+    def callbacks(self, hook: str) -> tuple[Callback, ...]:
+        handler = self.handlers.get(hook)
+        return handler.registered if handler and hook not in self.aliases else ()
+
+    def dump_args(self, hook: str, args: Sequence[Any]) -> Sequence[Any]:
+        """The stored form of a hook's positional args, by its first callback that has annotations."""
+        for callback in self.callbacks(self.aliases.get(hook, hook)):
+            if callback.signature.converters:
+                return callback.signature.dump(args)
+        return args
+
+    def load_result(self, hook: str, stored: Any) -> Any:
+        """A stored result, by the hook's last callback whose return annotation needs a conversion."""
+        for callback in reversed(self.callbacks(self.aliases.get(hook, hook))):
+            if callback.signature.result.converts:
+                return convert_result(callback.signature.result.load, stored)
+        return stored
+
+    def is_async(self, hook: str) -> bool:
+        """Whether all of a hook's callbacks are `async def`, so that its jobs need no thread."""
+        handler = self.handlers.get(hook)
+        return handler is not None and all(callback.signature.is_async for callback in handler.registered)
+
+    def policy(self, hook: str) -> Policy:
+        handler = self.handlers.get(hook)
+        return handler.policy if handler else DEFAULT
+
+
+registry = Registry()
+
+
+def _unused(label: str, callbacks: list[Callback]) -> str:
+    while any(one.label == label for one in callbacks):
+        label += "+"
+    return label
+
+
+def refuse_method(function: Callable[..., Any]) -> None:
+    """A job cannot supply the `self` or `cls` of a function that is written in a class."""
+    source = inspect.unwrap(function, stop=inspect.ismethod)
+    if not inspect.isfunction(source):
+        return
+    *scopes, _ = source.__qualname__.split(".")
+    first = next(iter(signature_of(source).parameters), None)
+    if scopes and scopes[-1] != "<locals>" and first in ("self", "cls"):
+        raise InvalidInput(
+            f"{source.__qualname__} is a method, and a job has no {first} to give it. Make it a "
+            "staticmethod, or register a bound method outside the class, as in send = task(mailer.send)"
+        )

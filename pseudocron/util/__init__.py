@@ -1,0 +1,1 @@
+"""Threads, event loops and forks: nothing here knows about jobs."""

@@ -1,0 +1,1 @@
+"""WordPress's events, options, transients and locks."""

@@ -1,0 +1,146 @@
+"""WP-Cron's functions, under their own names less the `wp_`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from pseudocron import migration
+from pseudocron.args.values import encode
+from pseudocron.jobs.options import warn_unhandled
+from pseudocron.model.checks import Time, check_name, nearest, to_span, to_time
+from pseudocron.model.errors import InvalidInput
+from pseudocron.schedules import events, schedule
+from pseudocron.schedules.declared import named_schedules
+from pseudocron.schedules.events import Event, Events
+from pseudocron.site.registry import HOOK_LIMIT, registry
+from pseudocron.site.site import Site
+
+Args = Sequence[object]
+Result = TypeVar("Result")
+
+
+def identify(hook: str, args: Args) -> tuple[str, str]:
+    if not isinstance(args, list | tuple):
+        raise InvalidInput(f"An event's args must be a list or tuple, not {type(args).__name__}")
+    hook = check_name(hook, "hook", HOOK_LIMIT)
+    try:
+        return hook, encode(registry.dump_args(hook, args))
+    except InvalidInput:
+        return hook, encode(args)  # an event that no longer fits its handler can still be found and removed
+
+
+def _interval(recurrence: str, stored: int = 0) -> int:
+    named = named_schedules()
+    if check_name(recurrence, "recurrence") in named:
+        return to_span(named[recurrence]["interval"], "interval")
+    if not stored:
+        raise InvalidInput(
+            f"recurrence: there is no schedule named {recurrence!r}.{nearest(recurrence, named)} "
+            f"Use one of {', '.join(named)}, or add it with the cron_schedules filter. "
+            "A crontab string needs @recurring"
+        )
+    return stored
+
+
+def _with_events(site: Site, hook: str, args: Args, work: Callable[[Events], Result]) -> Result:
+    hook, payload = identify(hook, args)
+    migration.move_events(site)
+    return events.with_events(site, hook, payload, work)
+
+
+def _add(site: Site, hook: str, args: Args, work: Callable[[Events], bool]) -> bool:
+    if isinstance(args, list | tuple):
+        registry.dump_args(check_name(hook, "hook", HOOK_LIMIT), args)  # refuses what does not fit
+    if added := _with_events(site, hook, args, work):
+        site.notifier.notify()
+        if hook not in registry.handlers:
+            warn_unhandled(site, hook, strict=False)
+    return added
+
+
+def schedule_single_event(site: Site, when: Time, hook: str, args: Args = ()) -> bool:
+    """Fire a hook once. False if an event with the same hook and args lies within ten minutes."""
+    at = to_time(when, "when")
+
+    def work(found: Events) -> bool:
+        found.prepare_to_add(at)
+        if found.has_near(at):
+            return False
+        found.add(at)
+        return True
+
+    return _add(site, hook, args, work)
+
+
+def schedule_event(site: Site, when: Time, recurrence: str, hook: str, args: Args = ()) -> bool:
+    """Fire a hook at `when`, and then on a named schedule. False if it already recurs so with these args."""
+    at, interval = to_time(when, "when"), _interval(recurrence)
+
+    def work(found: Events) -> bool:
+        found.prepare_to_add(at, recurrence)
+        if found.recurring(recurrence):
+            return False
+        found.delete(found.at(at))  # as in WordPress
+        found.add(at, recurrence, interval)
+        return True
+
+    return _add(site, hook, args, work)
+
+
+def reschedule_event(site: Site, when: Time, recurrence: str, hook: str, args: Args = ()) -> bool:
+    """Move a recurring event, last due at `when`, to its next time. Runners do this by themselves."""
+    at = to_time(when, "when")
+    check_name(recurrence, "recurrence")
+
+    def work(found: Events) -> bool:
+        found.prepare_to_add(at, recurrence)
+        old = [one for one in (found.recurring(recurrence), *found.at(at)) if one and one.recurrence]
+        interval = _interval(recurrence, old[0].data.interval if old else 0)
+        following = events.following(at, interval, found.change.now)
+        for event in old + found.at(following):
+            schedule.remove(found.change, event)
+        found.add(following, recurrence, interval, replaces=old)
+        return True
+
+    return _add(site, hook, args, work)
+
+
+def unschedule_event(site: Site, when: Time, hook: str, args: Args = ()) -> bool:
+    """Remove the event at this time, and with it all its later runs. False if there is none."""
+    at = to_time(when, "when")
+    return _with_events(site, hook, args, lambda found: found.delete(found.at(at))) > 0
+
+
+def clear_scheduled_hook(site: Site, hook: str, args: Args = ()) -> int:
+    """Remove every event with this hook and these args, and return how many."""
+    return _with_events(site, hook, args, lambda found: found.delete(found.between()))
+
+
+def unschedule_hook(site: Site, hook: str) -> int:
+    """Remove every event with this hook, whatever its args, and return how many."""
+    hook = check_name(hook, "hook", HOOK_LIMIT)
+    migration.move_events(site)
+    return events.delete_hook(site, hook)
+
+
+def get_scheduled_event(site: Site, hook: str, args: Args = (), when: Time | None = None) -> Event | None:
+    """The event at `when`, or else the earliest one."""
+    at = None if when is None else to_time(when, "when")
+    found = _with_events(site, hook, args, lambda one: one.between(limit=1) if at is None else one.at(at))
+    return events.view(found[0]) if found else None
+
+
+def next_scheduled(site: Site, hook: str, args: Args = ()) -> float | None:
+    """When the earliest event with this hook and these args is due, in Unix seconds."""
+    event = get_scheduled_event(site, hook, args)
+    return event.timestamp if event else None
+
+
+def get_schedule(site: Site, hook: str, args: Args = ()) -> str | None:
+    """The name of the earliest event's schedule. None if it is a single event, or there is none."""
+    event = get_scheduled_event(site, hook, args)
+    return event.schedule if event else None
+
+
+def get_schedules() -> dict[str, dict[str, Any]]:
+    """The named schedules, as `{name: {"interval", "display"}}`."""
+    return named_schedules()

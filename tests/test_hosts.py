@@ -66,7 +66,7 @@ def test_uwsgi(tmp_path, options, expected):
     uwsgi = program("uwsgi")
     script, answer = tmp_path / "probe.py", tmp_path / "answer.json"
     script.write_text(
-        "import json, pathlib\nfrom pseudocron import hosts\n"
+        "import json, pathlib\nfrom pseudocron.site import hosts\n"
         "found = [hosts.threads_freeze({}), hosts.request_limit()]\n"
         f"pathlib.Path({str(answer)!r}).write_text(json.dumps(found))"
     )

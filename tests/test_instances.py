@@ -231,7 +231,7 @@ def test_a_container_without_a_volume_is_reported(monkeypatch, caplog, tmp_path)
     (tmp_path / "mounts").write_text("overlay / overlay rw 0 0\n")
     monkeypatch.setattr(hosts, "_MOUNTS", tmp_path / "mounts")
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "set")
-    assert PseudoCron(flask("shop")).runtime.ephemeral
+    assert PseudoCron(flask("shop")).runtime.store_choice.is_ephemeral
     assert "not on a volume" in caplog.text
     caplog.clear()
     with click.Context(click.Command("status")):

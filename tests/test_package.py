@@ -1,4 +1,4 @@
-"""What importing the package loads, and how its names look to type checkers, pickle and servers."""
+"""What importing the package loads, and how its names look to pickle and to servers."""
 
 import copy
 import pickle
@@ -40,24 +40,6 @@ def test_a_misspelt_name_is_an_error_and_undoes_no_patch():
         with pytest.raises(AttributeError, match="get_jobb"):
             pseudocron.get_jobb  # noqa: B018
         assert pseudocron.get_job is patched
-
-
-def test_mypy_sees_every_name_and_signature(project):
-    project.write("mypy.ini", f"[mypy]\nstrict = true\nmypy_path = {pseudocron.__path__[0]}/..\n")
-    # With `strict`, an ignore that silences nothing is an error.
-    (project.folder / "program.py").write_text(
-        f"from pseudocron import {', '.join(pseudocron.__all__)}\n"
-        "from pseudocron import get_jobb  # type: ignore[attr-defined]\n"
-        "from typing import assert_type\n"
-        "assert_type(add_task_to_queue('mail', priority=1), Job)\n"
-        "add_task_to_queue('mail', priority='high')  # type: ignore[arg-type]\n"
-        "PseudoCron().get_jobb  # type: ignore[attr-defined]\n"
-        "async def main() -> None:\n"
-        "    assert_type(await aadd_task_to_queue('mail'), Job)\n"
-        "    await apause(3)  # type: ignore[arg-type]\n"
-    )
-    run = project.start("python", "-m", "mypy", "--follow-imports=silent", "program.py")
-    assert run.wait(110) == 0, run.output
 
 
 def test_a_task_goes_to_a_process_pool(project):

@@ -8,8 +8,8 @@ from zoneinfo import ZoneInfo
 import pytest
 from sqlalchemy import create_engine
 
-from pseudocron.model.errors import SettingsError
-from pseudocron.site.settings import ScheduleEntry, Settings, load_settings
+from pseudocron import PseudoCron, SettingsError
+from pseudocron.site.settings import ScheduleEntry, Settings, SettingsKeywords, load_settings
 
 FILE = """\
 threads = 8
@@ -125,6 +125,13 @@ def test_objects_as_keywords():
 def test_bad_keywords(name, value, cause):
     with pytest.raises(SettingsError, match=f"'{name}' in the keyword arguments.*{cause}"):
         load_settings({name: value}, {}, [])
+
+
+def test_the_typed_keywords_are_the_settings_that_can_be_keywords():
+    # Schedules come only from the file, and `app=` is PseudoCron's first parameter.
+    assert SettingsKeywords.__optional_keys__ == {one.name for one in fields(Settings)} - {"schedules", "app"}
+    assert not SettingsKeywords.__required_keys__
+    assert PseudoCron(**dict.fromkeys(SettingsKeywords.__optional_keys__)).runtime.settings == Settings()
 
 
 def test_errors_name_the_source(monkeypatch):

@@ -1,8 +1,6 @@
-import logging
-
 import pytest
 
-from pseudocron import NeedsReview, PseudoCron, task
+from pseudocron import NeedsReview, PseudoCron, current_job, task
 from pseudocron.cli import tasks
 from pseudocron.web import tokens
 
@@ -56,7 +54,7 @@ def test_a_revocation_and_decisions_survive_a_move_to_another_store(cli, local_c
 
 
 def test_show_has_the_log_and_meta(cli, local_cron):
-    greet = task(name="greet")(lambda: logging.getLogger("shop").warning("token=hunter2"))
+    greet = task(name="greet")(lambda: current_job().log.warning("token=hunter2"))
     job = greet.using(meta={"tenant": 7}).enqueue()
     local_cron.run_due()
     shown = cli.json("task", "show", job.id)

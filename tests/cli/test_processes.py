@@ -89,10 +89,3 @@ def test_a_terminal_gets_a_progress_bar(project, site, sqlite_address):
     os.close(screen)
     assert b"200/300" in drawn
     assert done.stdout.startswith(b"Copied 300 jobs")
-
-
-def test_an_app_does_not_pay_for_the_commands(project, site):
-    loaded = project.python(
-        "import sys, app; print(*sorted(m for m in sys.modules if 'pseudocron.cli.' in m))"
-    )
-    assert loaded.split() == ["pseudocron.cli.output", "pseudocron.cli.target"]

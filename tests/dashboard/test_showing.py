@@ -1,6 +1,5 @@
 """Search, the page of tasks, and what pages say about waiting and failing work."""
 
-import logging
 from datetime import UTC, datetime
 from urllib.parse import quote
 
@@ -108,7 +107,7 @@ def test_a_failing_schedule_is_shown_as_failing_in_its_own_zone(shop, admin):
 def test_a_job_shows_its_waits_log_and_meta(shop, admin):
     @task
     def trial():
-        logging.getLogger("shop").warning("<b>Charging</b> with password=hunter2")
+        current_job().log.warning("<b>Charging</b> with password=hunter2")
         current_job().sleep("grace", 60)
         current_job().wait_for("paid")
 

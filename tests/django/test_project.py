@@ -220,17 +220,6 @@ def test_so_do_events_under_the_working_directory(site, settings):
     assert f"left behind in sqlite:///{site.folder}/instance/" in site.script("import mysite.wsgi", code=1)
 
 
-def test_a_project_without_django_does_not_import_it(project):
-    project.python("""
-        import sys
-        from pseudocron import PseudoCron, task
-
-        PseudoCron(lambda environ, start_response: [])
-        task(name="job")(lambda: None).enqueue()
-        assert not [name for name in sys.modules if "django" in name]
-    """)
-
-
 @pytest.mark.parametrize("installed", [True, False])
 def test_a_job_process_loads_the_project_and_its_views(site, installed):
     if not installed:

@@ -58,7 +58,7 @@ def test_a_kill_before_and_after_each_write(site):
     runtime.store.write = dying
     for kills in range(1000):  # noqa: B007
         try:
-            migration.Migration(runtime).finish()  # with no memory, as in a new process
+            migration.finish(runtime)  # with no memory, as in a new process
             break
         except Killed:
             pass
@@ -82,7 +82,7 @@ def migrate(_cron, address, fatal_write=None):
         return write(*args)
 
     runtime.store.write = writing
-    migration.Migration(runtime).finish()
+    migration.finish(runtime)
 
 
 def no_handlers():
@@ -121,7 +121,7 @@ def withhold(site, wanted):
 
 def test_jobs_and_events_that_arrive_afterwards(site):
     write_again = withhold(site, lambda record: record.lane.startswith((lanes.OLD_WAITING, lanes.OLD_EVENTS)))
-    site.cron.runtime.per_process(migration.Migration).finish()
+    migration.finish(site.cron.runtime)
     assert write_again()
     assert_whole(site)
 

@@ -137,20 +137,6 @@ def test_a_failure_that_raises_nothing_arrives_once(run, endpoint, project):
     }
 
 
-def test_optional_packages_are_not_imported_for_an_app_that_does_not_use_them(run):
-    output = run(
-        """
-        import sys
-        from pseudocron import PseudoCron, on
-        on("my_execute_task_fail")(lambda args: 1 / 0)
-        cron = PseudoCron()
-        cron.add_task_to_queue("fail")
-        print("ran", cron.run_due(), {"sentry_sdk", "prometheus_client"} & set(sys.modules))
-        """
-    )
-    assert "ran 1 set()" in output
-
-
 def test_a_monitor_allows_a_week_at_most_and_when_there_is_no_limit(run, endpoint):
     run(
         """

@@ -4,8 +4,6 @@ from collections import Counter
 import pytest
 
 from pseudocron import PseudoCron, Retry, on
-from pseudocron.attempt.claim import Execution
-from pseudocron.jobs.outcomes import Outcome
 from pseudocron.jobs.pruning import prune
 from pseudocron.model import lanes
 from pseudocron.runner import stats
@@ -87,21 +85,16 @@ def test_counts_outlast_an_outage(networked_address):
     with Proxy(networked_address.url) as proxy:
         cron = PseudoCron(store=proxy.url, namespace=networked_address.namespace)
 
-        def flush_during_an_outage(runtime, executions):
-            stats.on_recorded(runtime, executions)
+        def flush_during_an_outage(runtime, claims):
             proxy.cut()
-            stats.on_idled(runtime, last=False)
+            runtime.process.reporter.stats.flush()
             proxy.restore()
             during.append(stats.totals(runtime))
 
         during = []
         job = cron.add_task_to_queue("work", "ok")
-        signals.attempts_recorded.disconnect(stats.on_recorded)
-        try:
-            with signals.attempts_recorded.connected_to(flush_during_an_outage):
-                cron.run_due()
-        finally:
-            signals.attempts_recorded.connect(stats.on_recorded)
+        with signals.attempts_recorded.connected_to(flush_during_an_outage):
+            cron.run_due()
         assert during == [{}]
         assert job.refresh().state == "done"
         assert stats.totals(cron.runtime)[HOOK].outcomes == {"done": 1}
@@ -122,15 +115,13 @@ def test_damaged_figures_start_again(local_cron):
 
 def test_many_hooks_are_written_a_share_at_a_time(local_cron, monkeypatch):
     monkeypatch.setattr(stats, "_AT_A_TIME", 2)
-    runtime, runs = local_cron.runtime, []
+    runtime = local_cron.runtime
+    tally = stats.Tally(runtime)
     for number in range(5):
-        on(f"my_execute_task_{number}")(lambda args: None)
-        runs.append(Execution(runtime, None, local_cron.add_task_to_queue(str(number)).record, 0))
-        runs[-1].outcome = Outcome("done", runtime.now(), runtime.now())
-    stats.on_recorded(runtime, runs)
-    stats.on_idled(runtime, last=False)
+        tally.note_ended(f"hook {number}", "done", runtime.now())
+    tally.flush(everything=False)
     assert len(stats.totals(runtime)) == 2
-    stats.on_idled(runtime, last=True)
+    tally.flush()
     assert [one.outcomes for one in stats.totals(runtime).values()] == [{"done": 1}] * 5
 
 

@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 from pseudocron import on
-from pseudocron.integrations.rabbitmq import consumer, start_consumer
+from pseudocron.integrations.rabbitmq import consumer
 from pseudocron.integrations.rabbitmq.consumer import WIDEST, Window
 from pseudocron.integrations.rabbitmq.message import REMEMBER
 from pseudocron.jobs import status
@@ -78,7 +78,7 @@ def test_sites_that_share_an_exchange_get_only_their_own(rabbit):
 
 
 def test_a_site_that_only_produces_does_not_consume(rabbit):
-    start_consumer(rabbit.cron(produce_only=True).runtime)
+    rabbit.cron(produce_only=True).runtime.process.start_consumer()
     assert "pseudocron-rabbitmq" not in [thread.name for thread in threading.enumerate()]
 
 
@@ -189,7 +189,7 @@ def test_jobs_that_cannot_run_here_and_now_are_no_backlog(rabbit, ran):
     for kind in kinds:
         for n in range(60):
             rabbit.send(task(n, **kind))
-    start_consumer(cron.runtime, ["default", "paused"])
+    cron.runtime.process.start_consumer(["default", "paused"])
     assert len(stored(cron, 241)) == 241
 
 

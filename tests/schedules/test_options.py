@@ -7,9 +7,9 @@ from decimal import Decimal
 
 import pytest
 
-from pseudocron import InvalidInput, LockUnavailable, StoreError, add_action
+from pseudocron import InvalidInput, LockUnavailable, PseudoCron, StoreError, add_action
 from pseudocron.model import lanes
-from pseudocron.site.signing import SECRET_KEY, Signer
+from pseudocron.site.signing import SECRET_KEY
 from pseudocron.testing import Harness
 from pseudocron.wordpress import options
 from tests.support.waiting import wait_for
@@ -50,13 +50,13 @@ def test_the_queue_reads_as_an_option_and_cannot_be_written(cron, clock):
             write("my_task_queue", [])
 
 
-def test_the_signing_secret_is_out_of_reach(local_cron):
+def test_the_signing_secret_is_out_of_reach(local_cron, sqlite_address):
     secret = local_cron.runtime.signer.load()
     for name in (SECRET_KEY, f"../{SECRET_KEY}", f":{SECRET_KEY}"):
         assert local_cron.get_option(name) is local_cron.get_transient(name) is None
         assert local_cron.add_option(name, "x")
         assert local_cron.delete_option(name)
-    assert Signer(local_cron.runtime).load() == secret
+    assert PseudoCron(**sqlite_address.settings).runtime.signer.load() == secret
 
 
 def test_transients_expire_and_a_run_prunes_them(cron, clock):

@@ -6,6 +6,7 @@ from pseudocron import PseudoCron, context
 from pseudocron.site.actions import arounds
 from pseudocron.site.registry import registry
 from pseudocron.testing import Clock
+from tests.support.endpoint import recording_server
 from tests.support.project import Project
 from tests.support.stores import KINDS, NETWORKED, throwaway
 
@@ -71,3 +72,15 @@ def project(tmp_path):
     found = Project(tmp_path)
     yield found
     found.close()
+
+
+@pytest.fixture
+def endpoint():
+    with recording_server() as server:
+        yield server
+
+
+@pytest.fixture
+def ran():
+    """A list for handlers to append to."""
+    return []

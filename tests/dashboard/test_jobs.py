@@ -2,6 +2,7 @@ import pytest
 
 from pseudocron import Fail, NeedsReview, current_job, task
 from pseudocron.dashboard import jobs
+from pseudocron.runner.lease import Lease
 from pseudocron.testing import Harness
 from tests.dashboard.visitor import Visitor, flask_site
 
@@ -219,3 +220,65 @@ def test_bad_requests_get_a_page_that_names_the_cause(admin):
 def test_args_cannot_reverse_the_text_around_them(shop, admin):
     job = shop.add_task_to_queue("pay", {"amount": "\u202e0001"})
     assert r"\u202e0001" in admin.open(f"job?id={job.id}").text
+
+
+def test_a_job_links_to_its_parents_and_dependants(shop, admin):
+    @task
+    def fetch():
+        raise Fail("no")
+
+    parent = fetch.enqueue()
+    child = task(name="merge")(lambda: None).using(after=parent).enqueue()
+    Harness(shop).drain()
+    assert "Followed by merge Waiting" in admin.open(f"job?id={parent.id}").text
+    assert "Runs after fetch Failed" in admin.click("merge").text
+    assert child.id in admin.page.url
+
+
+def test_a_job_waits_for_a_process_or_for_a_thread(sqlite_address, clock):
+    cron = flask_site(clock=clock, queues=["default"], **sqlite_address.settings)
+    admin = Visitor(cron).sign_in(cron)
+
+    @task
+    def look():
+        return admin.open(f"job?id={behind.id}").text if current_job().id != behind.id else ""
+
+    first, behind, heavy = look.enqueue(), look.enqueue(), look.using(queue="heavy").enqueue()
+    assert "No worker is running" in admin.open(f"job?id={behind.id}").text
+    assert "No process serves the queue heavy" in admin.open(f"job?id={heavy.id}").text
+    Harness(cron).drain()
+    assert "No thread is free" in first.refresh().result
+    clock.advance(10)
+    idle = Lease(cron.runtime, "worker", 1, 30)
+    idle.acquire()
+    assert "No live runner is taking it from the queue heavy" in admin.open(f"job?id={heavy.id}").text
+    idle.release()
+
+
+def test_a_job_shows_its_waits_log_and_meta(shop, admin):
+    @task
+    def trial():
+        current_job().log.warning("<b>Charging</b> with password=hunter2")
+        current_job().sleep("grace", 60)
+        current_job().wait_for("paid")
+
+    job = trial.using(meta={"tenant": 7}).enqueue()
+    Harness(shop).drain()
+    assert "Sleeps: grace ends in 1 minute" in admin.open(f"job?id={job.id}").text
+    Harness(shop).advance(60)
+    page = admin.open(f"job?id={job.id}").text
+    shown = ["paid with no time limit", "Step sleep grace", "WARNING <b>Charging</b>", '"tenant": 7']
+    assert [words for words in shown if words not in page] == []
+    assert "hunter2" not in page
+    assert page.index("Attempt 2") < page.index("Step sleep grace") < page.index("Attempt 1")
+    assert "Waits for the message paid" in admin.open("jobs").text
+    assert "Delete 1 job?" in admin.press("Delete", id=job.id).text
+
+
+def test_a_debounced_job_goes_by_its_latest_args(shop, admin):
+    reindex = task(name="reindex")(lambda text: None).using(unique="page", debounce=30)
+    job = reindex.enqueue("first")
+    seen = admin.open(f"job?id={job.id}")
+    reindex.enqueue("second " * 50)
+    assert "its args were replaced" in admin.press("Cancel", on=seen).text
+    assert [admin.open(f"jobs?q={text}").job_ids for text in ("first", "second")] == [[], [job.id]]

@@ -44,3 +44,14 @@ def test_a_paused_queue_or_task_can_be_resumed(shop, admin):
     for name, runs in (("mail", 0), ("slow", 1)):
         admin.press(f"Resume: {name}")
         assert Harness(shop).drain() == runs
+
+
+def test_time_spent_paused_is_not_overdue(shop, admin, clock):
+    task(name="mail")(lambda: None).enqueue()
+    shop.pause(queue="default")
+    clock.advance(3600)
+    admin.open()
+    assert "Everything is working" in admin.press("Resume: default").text
+    clock.advance(600)
+    assert "Nothing is running mail, due 10 minutes ago" in admin.open().text
+    assert len(admin.click("Show").job_ids) == 1

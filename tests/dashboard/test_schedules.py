@@ -1,4 +1,4 @@
-from pseudocron import recurring
+from pseudocron import recurring, task
 from pseudocron.site.registry import registry
 from pseudocron.testing import Harness
 from tests.dashboard.visitor import Visitor, flask_site
@@ -56,3 +56,29 @@ def test_paging_and_search(shop, admin, clock):
     assert [name for name in admin.open("schedules?q=p_07").links if "sweep" in name] == ["sweep_07"]
     shop.schedule_single_event(clock() + 1, "other")
     assert all(words in admin.open("schedules?q=sweep&start=50").text for words in ("51 to 60 of 60", "p_50"))
+
+
+def test_a_failing_schedule_is_shown_as_failing_in_its_own_zone(shop, admin):
+    @recurring("0 9 * * *", tz="America/New_York", name="digest")
+    def digest():
+        raise OSError("no route")
+
+    Harness(shop).advance(86_400)
+    page = admin.open("schedules").text
+    assert all(
+        words in page for words in ("Failing 1 attempt failed", "no route", "09:00 in America/New_York")
+    )
+
+
+def test_a_tasks_schedule_is_found_paused_and_deleted_alone(shop, admin):
+    digest = task(name="digest")(lambda user: None)
+    for user in (7, 8):
+        digest.schedule("0 8 * * *", key=user, kwargs={"user": user})
+    admin.open("schedules?q=digest:7")
+    assert "digest:8" not in admin.page.text
+    admin.press("Pause: digest:7")
+    admin.press("Yes, pause")
+    assert Harness(shop).advance(86_400) == 1
+    assert '{"user": 7}' in admin.press("Delete: digest:7").text
+    admin.press("Yes, delete")
+    assert [name for name in admin.open("schedules").links if "digest" in name] == ["digest:8"]

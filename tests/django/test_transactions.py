@@ -88,7 +88,7 @@ def test_in_transaction_counts_only_this_threads_own_blocks(site):
         from concurrent.futures import ThreadPoolExecutor
         from django.db import transaction
         from django.test import TestCase, TransactionTestCase
-        from pseudocron.django.transactions import in_transaction
+        from pseudocron.frameworks.django import in_transaction
 
         class Blocks:
             databases = "__all__"
@@ -108,7 +108,7 @@ def test_in_transaction_counts_only_this_threads_own_blocks(site):
 
 
 def test_in_transaction_is_false_where_django_is_only_imported(project):
-    code = "from pseudocron.django.transactions import in_transaction; print(in_transaction())"
+    code = "from pseudocron.frameworks.django import in_transaction; print(in_transaction())"
     assert project.python(code) == "False\n"
 
 

@@ -10,11 +10,6 @@ from pseudocron.site.registry import registry
 
 
 @pytest.fixture
-def ran():
-    return []
-
-
-@pytest.fixture
 def deploy(sqlite_address, clock):
     """Start again on the same store with no declarations, as a new process would."""
     started = []

@@ -210,6 +210,6 @@ def test_bad_files(from_file, text, cause):
 
 
 def test_the_reference_lists_every_setting_and_its_example_loads(from_file):
-    page = (Path(__file__).parents[1] / "docs/reference.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference.md").read_text(encoding="utf-8")
     assert [field.name for field in fields(Settings) if f"| `{field.name}` |" not in page] == []
     assert len(from_file(page.split("```toml")[1].split("```")[0]).schedules) == 2

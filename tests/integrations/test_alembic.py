@@ -82,7 +82,7 @@ def test_flask_db_migrate(project):
 def test_plain_alembic_needs_no_import_of_the_app(sqlite_address, project):
     PseudoCron(**sqlite_address.settings).update_option("kept", True)
     # The entry point as pyproject.toml declares it, since an editable install may be older.
-    declared = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    declared = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     ((name, module),) = declared["entry-points"]["alembic.plugins"].items()
     (project.folder / "pseudocron-0.dist-info").mkdir()
     project.write("pseudocron-0.dist-info/METADATA", "Name: pseudocron\nVersion: 0\n")

@@ -1,7 +1,6 @@
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
-
-import pytest
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -15,8 +14,8 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture
-def endpoint():
+@contextmanager
+def recording_server():
     """A local HTTP server that keeps each POST in `received`, and answers with its `status`."""
     with HTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.received, server.status, server.address = [], 200, f"127.0.0.1:{server.server_port}"

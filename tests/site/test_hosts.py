@@ -70,7 +70,7 @@ def test_uwsgi(tmp_path, options, expected):
         "found = [hosts.threads_freeze({}), hosts.request_limit()]\n"
         f"pathlib.Path({str(answer)!r}).write_text(json.dumps(found))"
     )
-    command = [uwsgi, "--home", sys.prefix, "--pythonpath", Path(__file__).parents[1], "--pyrun", script]
+    command = [uwsgi, "--home", sys.prefix, "--pythonpath", Path(__file__).parents[2], "--pyrun", script]
     subprocess.run([*command, *options], timeout=60, check=False)
     assert json.loads(answer.read_text()) == expected
 

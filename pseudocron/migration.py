@@ -6,6 +6,7 @@ does the rest. Each chunk is one conditional write, so a kill loses nothing and 
 """
 
 from functools import partial
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -46,6 +47,13 @@ class Migration:
     def __init__(self, site: Site) -> None:
         self._site = site
         self._rates_moved = self._pass_done = False
+        self._look_for_events_at = 0.0
+
+    def move_events_seldom(self) -> None:
+        """For callers that add events. One that an old process added just now is checked as it is moved."""
+        if monotonic() >= self._look_for_events_at:
+            move_events(self._site)
+            self._look_for_events_at = monotonic() + 1
 
     def continue_pass(self) -> bool:
         """Do one chunk of the pass, and first move the rates of this process's tasks. False if it is over."""

@@ -1,9 +1,9 @@
 """Where the parts are put together: a site with its framework, and what it runs in each process."""
 
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -34,6 +34,11 @@ if TYPE_CHECKING:
 
     from pseudocron.integrations.rabbitmq.consumer import Consumer
     from pseudocron.integrations.rabbitmq.publisher import Publisher
+
+
+@cache
+def _sqlalchemy() -> Any:
+    return import_module("pseudocron.frameworks.sqlalchemy")
 
 
 class Process:
@@ -93,7 +98,11 @@ class Runtime(ServedSite):
         super().__init__(owner, settings, app)
         self.is_django_asgi = False
         self._process = PerProcess(partial(Process, self))
-        self._flask_context = import_module("pseudocron.frameworks.flask").FlaskContext if app else None
+        self._flask_context: Callable[..., AbstractContextManager[object]] | None = None
+        if app:
+            from pseudocron.frameworks.flask import FlaskContext
+
+            self._flask_context = partial(FlaskContext, app, settings.base_url, self.log)
 
     @property
     def process(self) -> Process:
@@ -118,20 +127,20 @@ class Runtime(ServedSite):
     def links(self, on_loop: bool) -> list[Link]:
         """What wraps each attempt, outermost first. `job_started` and `around_job` follow these."""
         if "sqlalchemy.orm" in sys.modules:
-            import_module("pseudocron.frameworks.sqlalchemy")  # it must hear of a job's first transaction
+            _sqlalchemy()  # it must hear of a job's first transaction
         links = tracing.links()  # outermost, so that what the others report belongs to the span
         if "sentry_sdk" in sys.modules:
             links += import_module("pseudocron.integrations.sentry").links(self.schedules)
         if on_loop and self.is_django_asgi:
             return [*links, django.async_job_context]
-        return [*links, self._in_job_context]
+        return [*links, self._flask_context or self._in_job_context]
 
     def _in_job_context(self, _attempt: RunningAttempt) -> AbstractContextManager[object]:
         return self.job_context()
 
     def job_context(self) -> AbstractContextManager[object]:
         if self._flask_context:
-            return self._flask_context(self.app, self._settings.base_url, self.log)  # type: ignore[no-any-return]
+            return self._flask_context()
         return django.JobContext(self.log) if "django.db" in sys.modules else nullcontext()
 
     def open_transaction(self) -> str:
@@ -139,8 +148,9 @@ class Runtime(ServedSite):
             return "an open transaction that holds the write lock of the SQLite file that the store is in"
         if "django.db" in sys.modules and django.in_transaction():
             return "an atomic() block open"
-        orm = "sqlalchemy.orm" in sys.modules and import_module("pseudocron.frameworks.sqlalchemy")
-        return "a session with uncommitted writes" if orm and orm.has_uncommitted_writes() else ""
+        if "sqlalchemy.orm" in sys.modules and _sqlalchemy().has_uncommitted_writes():
+            return "a session with uncommitted writes"
+        return ""
 
     def insert_in_transaction(
         self, data: JobData, drafts: list[Record], parents: list[str]

@@ -108,6 +108,8 @@ def insert_after(
 
 
 def _as_jobs(runtime: Runtime, stored: list[Record], drafts: list[Record]) -> list[Job]:
+    if len(stored) == 1:
+        return [Job(runtime, stored[0], stored[0].key != drafts[0].key)]
     return [
         Job(runtime, record, record.key != draft.key) for record, draft in zip(stored, drafts, strict=True)
     ]

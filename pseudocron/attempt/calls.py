@@ -12,21 +12,25 @@ from dataclasses import fields, is_dataclass
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import PurePath
-from types import BuiltinMethodType, CellType, FunctionType, MethodType
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 from uuid import UUID
 
 from pseudocron.args.annotations import converter_for
-from pseudocron.args.results import result_converter
+from pseudocron.args.converters import Converter
 from pseudocron.args.values import fingerprint
 from pseudocron.jobs.job import Job
 from pseudocron.model.record import digest
+from pseudocron.site.registry import registry
 
 _PLAIN = frozenset[type]({str, int, float, bool, bytes, type(None)})
 _SCALARS: tuple[type, ...] = (*_PLAIN, date, Decimal, UUID, PurePath, Enum)
+_FUNCTIONS = FunctionType, MethodType, BuiltinMethodType, partial
 _MOST_VALUES = 500_000  # about as many as fit in a job's args; a larger argument has no stored form
+
+_converter_for: Callable[[Any], Converter] = lru_cache(maxsize=256)(converter_for)
 
 
 class Call(NamedTuple):
@@ -44,8 +48,13 @@ NO_CALL = Call("none", [], digest()[:16])  # for a sleep or a wait
 class Surroundings:
     """What a handler has from outside itself: the variables of an app factory or a test, and its globals."""
 
-    def __init__(self, handler: Callable[..., Any]) -> None:
-        self._handler = handler
+    def __init__(self, hook: str, label: str) -> None:
+        self._hook, self._label = hook, label
+
+    @cached_property
+    def _handler(self) -> Callable[..., Any]:
+        callbacks = registry.callbacks(registry.aliases.get(self._hook, self._hook))
+        return next((one.function for one in callbacks if one.label == self._label), print)
 
     @cached_property
     def cells(self) -> dict[int, CellType]:
@@ -68,16 +77,17 @@ class Surroundings:
 
 
 def describe(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], outside: Surroundings
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    outside: Surroundings,
+    converts_result: bool,
 ) -> Call:
     reader = _Reader(outside)
-    form = [
-        reader.argument(function),
-        [reader.argument(value) for value in args],
-        [(name, reader.argument(kwargs[name])) for name in sorted(kwargs)],
-    ]
-    # 0.2.0 saw a function whose result needs converting through a partial.
-    as_seen = partial(function) if result_converter(function).converts else function
+    form = [reader.argument(function), [*map(reader.argument, args)]]
+    if kwargs:
+        form += [(name, reader.argument(kwargs[name])) for name in sorted(kwargs)]
+    as_seen = partial(function) if converts_result else function  # as 0.2.0 saw such a function
     return Call(digest(ascii(form)), reader.objects, _PartialDigest(as_seen, args, kwargs).digest)
 
 
@@ -95,6 +105,8 @@ class _Reader:
         self.objects: list[object] = []
 
     def argument(self, value: object) -> object:
+        if type(value) in _PLAIN:
+            return value
         known, self._room = len(self.objects), _MOST_VALUES
         try:
             return self._read(value)
@@ -116,10 +128,12 @@ class _Reader:
         kind = type(value)
         if kind in _PLAIN:
             return value
-        if issubclass(kind, list | tuple):
-            return self._each(value)
-        if issubclass(kind, FunctionType | MethodType | BuiltinMethodType | partial):
+        if issubclass(kind, _FUNCTIONS):
             return self._carried_by(value)
+        if issubclass(kind, (list, tuple)):
+            return self._each(value)
+        if issubclass(kind, (type, ModuleType)):
+            return self._no_stored_form(value)
         if issubclass(kind, Mapping):
             pairs = zip(map(ascii, self._each(value)), self._each(value.values()), strict=True)
             return "dict", sorted(pairs, key=lambda pair: pair[0])
@@ -134,7 +148,7 @@ class _Reader:
         if hasattr(kind, "model_fields") and hasattr(kind, "__iter__"):  # pydantic's
             return "fields", self._read(dict(iter(value)))
         with suppress(Exception):
-            converter = converter_for(kind)
+            converter = _converter_for(kind)
             return "stored", fingerprint(converter.checked_dump(value) if converter.converts else value)
         if issubclass(kind, (*_SCALARS, time, timedelta)):  # such as a datetime that has no time zone
             return "text", ascii(value)

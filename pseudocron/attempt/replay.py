@@ -3,7 +3,7 @@
 import threading
 from collections import defaultdict, deque
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -24,16 +24,16 @@ class Use:
     lost_class: bool = False  # the replayed error's own class is not loaded
 
 
-@dataclass
 class _Name:
     """The uses of one name, by their turns. Each keeps its turn if it fails, so that later ones do not shift."""
 
-    unmatched: dict[int, Use] = field(default_factory=dict)  # stored results and failures, in order
-    by_digest: defaultdict[str, deque[int]] = field(default_factory=lambda: defaultdict(deque))
-    to_try_again: defaultdict[str, deque[int]] = field(default_factory=lambda: defaultdict(deque))
-    next_turn: int = 0
-    objects: dict[str, list[object]] = field(default_factory=dict)  # by digest, in this attempt
-    unrecorded: deque[Use] = field(default_factory=deque)
+    def __init__(self) -> None:
+        self.unmatched: dict[int, Use] = {}  # stored results and failures, in order
+        self.by_digest: defaultdict[str, deque[int]] = defaultdict(deque)  # the turns of those
+        self.to_try_again: defaultdict[str, deque[int]] = defaultdict(deque)  # and of forgotten failures
+        self.next_turn = 0
+        self.objects: dict[str, list[object]] = {}  # by digest, in this attempt
+        self.unrecorded: deque[Use] = deque()
 
     def take(self, call: Call) -> Use | None:
         """The first stored use with these arguments. Format 1 stored no digest, so its uses go in order."""
@@ -65,14 +65,16 @@ class Replay:
     def use(self, callback: str, step: StepData, call: Call) -> Use:
         """Match a use by the callback with this label. `step` is what to store if it is a new one."""
         with self._lock:
-            self._keep_cancellations()
+            if self._cancelled:
+                self._keep_cancellations()
             name = self._name(callback, step.name)
-            if not call.has_objects(name.objects.setdefault(call.digest, call.objects)):
+            first = name.objects.setdefault(call.digest, call.objects)
+            if first is not call.objects and not call.has_objects(first):
                 raise StepFailure(
                     f"Two uses of the step {step.name!r} differ only in functions or objects that cannot be "
                     f"stored, so a retry could not tell them apart. {_advice(step.name)}"
                 )
-            if stored := name.take(call):
+            if name.unmatched and (stored := name.take(call)):
                 return stored
             if turns := name.to_try_again.get(call.digest):
                 step.turn = turns.popleft()
@@ -87,7 +89,8 @@ class Replay:
         if name := self._names.get((callback, text)):
             return name
         name = self._names[callback, text] = _Name()
-        stored = self._stored.get(text, {})
+        if not (stored := self._stored.get(text)):
+            return name
         # A record of format 1 has its callback and turn only in its key.
         for turn in sorted({*range(len(stored)), *(step.turn for step in stored.values())}):
             finished = [step_key(self._job_key, owner, text, turn) for owner in (callback, "")]

@@ -88,7 +88,7 @@ class Steps:
     ) -> Any:
         if inspect.iscoroutinefunction(function):
             return self.take_async(name, function, args, kwargs)
-        use, converter = self._use(name, self._describe(function, args, kwargs)), result_converter(function)
+        use, converter = self._match(name, function, args, kwargs)
         if use.key:
             return (
                 self._replay_async(use, converter) if use.step.awaited else self._give_stored(use, converter)
@@ -115,7 +115,7 @@ class Steps:
         self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Awaitable[Any]:
         """The use is matched now and not when it is awaited, so that gathered steps keep their order."""
-        use, converter = self._use(name, self._describe(function, args, kwargs)), result_converter(function)
+        use, converter = self._match(name, function, args, kwargs)
         if use.key:
             return self._replay_async(use, converter)
         return self._start_async(use, converter, partial(function, *args, **kwargs))
@@ -222,16 +222,14 @@ class Steps:
 
     # Matching.
 
-    def _describe(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        label = self._attempt.callback
+    def _match(
+        self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Use, Converter]:
+        label, converter = self._attempt.callback, result_converter(function)
         if label not in self._surroundings:
-            handlers = (one.function for one in registry.callbacks(self._hook) if one.label == label)
-            self._surroundings[label] = Surroundings(next(handlers, print))
-        return describe(function, args, kwargs, self._surroundings[label])
-
-    @property
-    def _hook(self) -> str:
-        return registry.aliases.get(self._claim.data.hook, self._claim.data.hook)
+            self._surroundings[label] = Surroundings(self._claim.data.hook, label)
+        call = describe(function, args, kwargs, self._surroundings[label], converter.converts)
+        return self._use(name, call), converter
 
     def _use(self, name: str, call: Call) -> Use:
         attempt = self._attempt
@@ -406,7 +404,8 @@ class Steps:
         claim, unfinished = self._claim, self.load().take_unsaved(use)
 
         def edit(change: Change, data: JobData) -> None:
-            steps.save_unfinished(change, claim.record.key, data, unfinished)
+            if unfinished:
+                steps.save_unfinished(change, claim.record.key, data, unfinished)
             steps.add(change, claim.record.key, data, use.step, payload)
             if also:
                 also(change, data)

@@ -18,11 +18,12 @@ class FlaskContext:
     """A fresh app context, and with `base_url` a request context too.
 
     Flask calls the teardown hooks, as after a request. Before 3.2, it stops at the first that raises.
+    With its first three arguments given, this class is a link of a job's chain.
     """
 
     __slots__ = ("_app_context", "_log", "_request_context")
 
-    def __init__(self, app: Flask, base_url: str | None, log: Log) -> None:
+    def __init__(self, app: Flask, base_url: str | None, log: Log, _attempt: object = None) -> None:
         self._log = log
         self._app_context = app.app_context()
         self._request_context = None

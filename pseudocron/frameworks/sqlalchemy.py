@@ -21,7 +21,7 @@ _written: WeakSet[SessionTransaction] = WeakSet()
 
 
 def has_uncommitted_writes() -> bool:
-    return any(
+    return bool(_begun.get()) and any(
         transaction in _written or _has_unflushed_changes(transaction.session)
         for transaction in _open_transactions()
     )

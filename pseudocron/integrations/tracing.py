@@ -36,6 +36,8 @@ def links() -> list[Link]:
 
 def sending_spans(data: JobData, count: int) -> list[AbstractContextManager[object]]:
     """What wraps an enqueue of so many jobs. Entering one adds its headers to `data`."""
+    if "opentelemetry.trace" not in sys.modules and "sentry_sdk" not in sys.modules:
+        return []
     return [_Sending(part, data, count) for part in _parts_in_use()]
 
 

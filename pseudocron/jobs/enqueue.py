@@ -72,7 +72,7 @@ def insert(
     """
     plain = not parents and not data.unique and data.run_if == "done"
     # A new id collides with nothing, so any revision will do.
-    if plain and store.write(with_expiries(data, drafts), (), (), 1):
+    if plain and store.write(with_expiries(data, drafts) if data.expires else drafts, (), (), 1):
         return drafts, []
 
     def work(change: Change) -> list[Record]:

@@ -1,6 +1,7 @@
-"""Unique keys. A key points at its latest job, and is held while that job may still run.
+"""Unique keys, and debouncing by them.
 
-Debounced enqueues: the newest args win, and the job runs once they stop coming.
+A key points at its latest job, and is held while that job may still run. With a debounce the newest args win,
+and the job runs once they stop coming.
 """
 
 import msgspec
@@ -66,27 +67,32 @@ def take(transaction: Transaction, job_key: str, data: JobData, earlier: str = "
 
 def free(transaction: Transaction, ended: list[tuple[Record, JobData]]) -> None:
     """Free the keys of jobs that have ended, except while `unique_for` holds one after a success."""
-    transaction.load(key_of(data) for _, data in ended)
-    for job, data in ended:
-        record = transaction.get(key_of(data))
-        if forget(transaction, job.key, data) and data.unique_for and job.lane.startswith(lanes.DONE):
-            pointer = _read_pointer(record.body) if record else _Pointer(job.key)
+    keys = [key_of(data) for _, data in ended]
+    transaction.load(keys)
+    for key, (job, data) in zip(keys, ended, strict=True):
+        pointer = _forget(transaction, key, job.key)
+        if pointer and data.unique_for and job.lane.startswith(lanes.DONE):
             pointer.done = job
-            transaction.put(key_of(data), lanes.EXPIRING, job.at + data.unique_for, to_body(pointer))
+            transaction.put(key, lanes.EXPIRING, job.at + data.unique_for, to_body(pointer))
 
 
-def forget(transaction: Transaction, job_key: str, data: JobData) -> bool:
-    """Free a job's key. False if another job has it by now."""
-    record = transaction.get(key_of(data))
+def forget(transaction: Transaction, job_key: str, data: JobData) -> None:
+    """Free a job's key, unless another job has it by now."""
+    _forget(transaction, key_of(data), job_key)
+
+
+def _forget(transaction: Transaction, key: str, job_key: str) -> _Pointer | None:
+    """Returns the pointer if the key is now free."""
+    record = transaction.get(key)
     pointer = _read_pointer(record.body) if record else _Pointer(job_key)
     if pointer.job != job_key:
-        return False
+        return None
     earlier = transaction.get(pointer.earlier) if pointer.earlier else None
     if earlier and lanes.state_of(earlier.lane) in ("waiting", "running", "review"):
-        take(transaction, earlier.key, data)
-        return False
-    transaction.delete(key_of(data))
-    return True
+        transaction.put(key, lanes.KEPT, 0, to_body(_Pointer(earlier.key)))
+        return None
+    transaction.delete(key)
+    return pointer
 
 
 def held_until(transaction: Transaction, job_key: str, data: JobData) -> int:

@@ -1,11 +1,7 @@
-"""The one shape in which every store keeps everything.
-
-The JSON body of a record.
-
-Job ids, revisions and digests.
-"""
+"""The one shape in which every store keeps everything, the JSON body inside it, and ids."""
 
 import hashlib
+import random
 import secrets
 import threading
 import time
@@ -80,6 +76,9 @@ class _Source:
         self.node = secrets.token_hex(5)
         self.last = 0
         self.lock = threading.Lock()
+        # Seeded by the system. Asking that for each revision would give up the GIL just before a write, and
+        # the write would then wait for a batch of jobs in place of running beside it.
+        self.random = random.Random()
 
 
 _source = PerProcess(_Source)
@@ -95,7 +94,7 @@ def new_id() -> str:
 
 
 def new_rev() -> int:
-    return secrets.randbits(52)
+    return _source.get().random.getrandbits(52)
 
 
 def digest(*parts: str) -> str:

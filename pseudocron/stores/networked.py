@@ -1,7 +1,4 @@
-"""One more try when a server has dropped an idle connection, and a memory of the last outage.
-
-A server's clock, read without a round trip.
-"""
+"""What a store on a server needs: one more try after a dropped connection, a memory of outages, its clock."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,14 +12,14 @@ from pseudocron.stores.protocol import Store
 _SHORTEST_OUTAGE = 0.25  # seconds
 
 
-def retry_once(call: Callable[..., Any], again: Callable[..., Any] | None = None) -> Callable[..., Any]:
-    """`call`, repeated if it loses its connection. `again` takes its place for the second try."""
+def retry_once(call: Callable[..., Any]) -> Callable[..., Any]:
+    """`call`, repeated if it loses its connection."""
 
     def retrying(*args: Any, **options: Any) -> Any:
         try:
             return call(*args, **options)
         except ConnectionLost:
-            return (again or call)(*args, **options)
+            return call(*args, **options)
 
     return retrying
 
@@ -33,20 +30,28 @@ class _Reconnecting:
         self._store = store
         self._failing_since = 0.0
         self.outages: list[tuple[float, float]] = []
-        self.now, self.risks = retry_once(store.now), retry_once(store.risks)
-        self.claim = self._watched(store.claim)
-        self.write = self._watched(retry_once(store.write, self._write_again))
+        self.now, self.risks = store.now, retry_once(store.risks)
+        self.locked_by_caller = store.locked_by_caller  # asked for each step, and __getattr__ is slow
+        self.claim = self._watched(store.claim, None)
+        self.write = self._watched(store.write, self._write_again)
         for name in ("get", "lanes", "scan", "heads", "count"):
-            setattr(self, name, self._watched(retry_once(getattr(store, name))))
+            setattr(self, name, self._watched(getattr(store, name), getattr(store, name)))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._store, name)
 
-    def _watched(self, call: Callable[..., Any]) -> Callable[..., Any]:
+    def _watched(self, call: Callable[..., Any], again: Callable[..., Any] | None) -> Callable[..., Any]:
+        """`call`, with `again` as its second try if it loses its connection."""
+
         def watched(*args: Any, **options: Any) -> Any:
             asked = monotonic()
             try:
-                result = call(*args, **options)
+                try:
+                    result = call(*args, **options)
+                except ConnectionLost:
+                    if again is None:
+                        raise
+                    result = again(*args, **options)
             except StoreError:
                 self._failing_since = self._failing_since or asked
                 raise
@@ -91,7 +96,7 @@ class ServerClock:
     """
 
     def __init__(self, read: Callable[[], int]) -> None:
-        self._read = read
+        self._read = retry_once(read)
         self._offset: int | None = None
         self._refresh_at = 0
 

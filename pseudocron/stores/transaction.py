@@ -65,7 +65,8 @@ class Transaction:
         self.put(record.key, record.lane, record.at, record.body)
 
     def delete(self, key: str) -> None:
-        self.get(key)
+        if key not in self._read and key not in self._changed:
+            self.load([key])
         self._changed[key] = None
 
     def commit(self) -> bool:

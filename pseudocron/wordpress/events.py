@@ -8,19 +8,24 @@ from pseudocron.args.values import encode
 from pseudocron.jobs.options import warn_unhandled
 from pseudocron.model.checks import Time, check_name, nearest, to_span, to_time
 from pseudocron.model.errors import InvalidInput
+from pseudocron.runtime import Runtime
 from pseudocron.schedules import events, schedule
 from pseudocron.schedules.declared import named_schedules
 from pseudocron.schedules.events import Event, Events
 from pseudocron.site.registry import HOOK_LIMIT, registry
-from pseudocron.site.site import Site
 
 Args = Sequence[object]
 Result = TypeVar("Result")
 
 
-def identify(hook: str, args: Args) -> tuple[str, str]:
+def _listed(args: Args) -> Args:
     if not isinstance(args, list | tuple):
         raise InvalidInput(f"An event's args must be a list or tuple, not {type(args).__name__}")
+    return args
+
+
+def identify(hook: str, args: Args) -> tuple[str, str]:
+    _listed(args)
     hook = check_name(hook, "hook", HOOK_LIMIT)
     try:
         return hook, encode(registry.dump_args(hook, args))
@@ -41,23 +46,24 @@ def _interval(recurrence: str, stored: int = 0) -> int:
     return stored
 
 
-def _with_events(site: Site, hook: str, args: Args, work: Callable[[Events], Result]) -> Result:
+def _with_events(runtime: Runtime, hook: str, args: Args, work: Callable[[Events], Result]) -> Result:
     hook, payload = identify(hook, args)
-    migration.move_events(site)
-    return events.with_events(site, hook, payload, work)
+    migration.move_events(runtime)
+    return events.with_events(runtime, hook, payload, work)
 
 
-def _add(site: Site, hook: str, args: Args, work: Callable[[Events], bool]) -> bool:
-    if isinstance(args, list | tuple):
-        registry.dump_args(check_name(hook, "hook", HOOK_LIMIT), args)  # refuses what does not fit
-    if added := _with_events(site, hook, args, work):
-        site.notifier.notify()
+def _add(runtime: Runtime, hook: str, args: Args, work: Callable[[Events], bool]) -> bool:
+    hook = check_name(hook, "hook", HOOK_LIMIT)
+    payload = encode(registry.dump_args(hook, _listed(args)))
+    runtime.services.migration.move_events_seldom()
+    if added := events.with_events(runtime, hook, payload, work):
+        runtime.notifier.notify()
         if hook not in registry.handlers:
-            warn_unhandled(site, hook, strict=False)
+            warn_unhandled(runtime, hook, strict=False)
     return added
 
 
-def schedule_single_event(site: Site, when: Time, hook: str, args: Args = ()) -> bool:
+def schedule_single_event(runtime: Runtime, when: Time, hook: str, args: Args = ()) -> bool:
     """Fire a hook once. False if an event with the same hook and args lies within ten minutes."""
     at = to_time(when, "when")
 
@@ -68,10 +74,10 @@ def schedule_single_event(site: Site, when: Time, hook: str, args: Args = ()) ->
         found.add(at)
         return True
 
-    return _add(site, hook, args, work)
+    return _add(runtime, hook, args, work)
 
 
-def schedule_event(site: Site, when: Time, recurrence: str, hook: str, args: Args = ()) -> bool:
+def schedule_event(runtime: Runtime, when: Time, recurrence: str, hook: str, args: Args = ()) -> bool:
     """Fire a hook at `when`, and then on a named schedule. False if it already recurs so with these args."""
     at, interval = to_time(when, "when"), _interval(recurrence)
 
@@ -83,10 +89,10 @@ def schedule_event(site: Site, when: Time, recurrence: str, hook: str, args: Arg
         found.add(at, recurrence, interval)
         return True
 
-    return _add(site, hook, args, work)
+    return _add(runtime, hook, args, work)
 
 
-def reschedule_event(site: Site, when: Time, recurrence: str, hook: str, args: Args = ()) -> bool:
+def reschedule_event(runtime: Runtime, when: Time, recurrence: str, hook: str, args: Args = ()) -> bool:
     """Move a recurring event, last due at `when`, to its next time. Runners do this by themselves."""
     at = to_time(when, "when")
     check_name(recurrence, "recurrence")
@@ -101,43 +107,45 @@ def reschedule_event(site: Site, when: Time, recurrence: str, hook: str, args: A
         found.add(following, recurrence, interval, replaces=old)
         return True
 
-    return _add(site, hook, args, work)
+    return _add(runtime, hook, args, work)
 
 
-def unschedule_event(site: Site, when: Time, hook: str, args: Args = ()) -> bool:
+def unschedule_event(runtime: Runtime, when: Time, hook: str, args: Args = ()) -> bool:
     """Remove the event at this time, and with it all its later runs. False if there is none."""
     at = to_time(when, "when")
-    return _with_events(site, hook, args, lambda found: found.delete(found.at(at))) > 0
+    return _with_events(runtime, hook, args, lambda found: found.delete(found.at(at))) > 0
 
 
-def clear_scheduled_hook(site: Site, hook: str, args: Args = ()) -> int:
+def clear_scheduled_hook(runtime: Runtime, hook: str, args: Args = ()) -> int:
     """Remove every event with this hook and these args, and return how many."""
-    return _with_events(site, hook, args, lambda found: found.delete(found.between()))
+    return _with_events(runtime, hook, args, lambda found: found.delete(found.between()))
 
 
-def unschedule_hook(site: Site, hook: str) -> int:
+def unschedule_hook(runtime: Runtime, hook: str) -> int:
     """Remove every event with this hook, whatever its args, and return how many."""
     hook = check_name(hook, "hook", HOOK_LIMIT)
-    migration.move_events(site)
-    return events.delete_hook(site, hook)
+    migration.move_events(runtime)
+    return events.delete_hook(runtime, hook)
 
 
-def get_scheduled_event(site: Site, hook: str, args: Args = (), when: Time | None = None) -> Event | None:
+def get_scheduled_event(
+    runtime: Runtime, hook: str, args: Args = (), when: Time | None = None
+) -> Event | None:
     """The event at `when`, or else the earliest one."""
     at = None if when is None else to_time(when, "when")
-    found = _with_events(site, hook, args, lambda one: one.between(limit=1) if at is None else one.at(at))
+    found = _with_events(runtime, hook, args, lambda one: one.between(limit=1) if at is None else one.at(at))
     return events.view(found[0]) if found else None
 
 
-def next_scheduled(site: Site, hook: str, args: Args = ()) -> float | None:
+def next_scheduled(runtime: Runtime, hook: str, args: Args = ()) -> float | None:
     """When the earliest event with this hook and these args is due, in Unix seconds."""
-    event = get_scheduled_event(site, hook, args)
+    event = get_scheduled_event(runtime, hook, args)
     return event.timestamp if event else None
 
 
-def get_schedule(site: Site, hook: str, args: Args = ()) -> str | None:
+def get_schedule(runtime: Runtime, hook: str, args: Args = ()) -> str | None:
     """The name of the earliest event's schedule. None if it is a single event, or there is none."""
-    event = get_scheduled_event(site, hook, args)
+    event = get_scheduled_event(runtime, hook, args)
     return event.schedule if event else None
 
 

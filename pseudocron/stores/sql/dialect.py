@@ -1,7 +1,4 @@
-"""The statements that a database must supply, and the steps that are the same on all of them.
-
-What PostgreSQL and MySQL have in common, above all the merging of lanes.
-"""
+"""The statements that a database must supply, and the steps that are the same on all of them."""
 
 import re
 import sys
@@ -9,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple
 
 import msgspec
@@ -21,6 +19,8 @@ Cursor = Any  # a DB-API cursor
 
 BATCH_ROWS = 256  # far below every limit on variables, and each size is a statement that SQLite caches
 BATCH_CHARACTERS = 250_000  # keeps a statement within MySQL's max_allowed_packet
+
+_BODY, _PAYLOAD = attrgetter("body"), attrgetter("payload")
 
 
 class Page(NamedTuple):
@@ -187,10 +187,7 @@ def to_json(value: object) -> str:
 def fits_one_statement(records: Sequence[Record]) -> bool:
     if len(records) > BATCH_ROWS:
         return False
-    characters = 0
-    for each in records:
-        characters += len(each.body) + len(each.payload)
-    return characters <= BATCH_CHARACTERS
+    return sum(map(len, map(_BODY, records))) + sum(map(len, map(_PAYLOAD, records))) <= BATCH_CHARACTERS
 
 
 def _batches(records: Sequence[Record]) -> list[Sequence[Record]]:

@@ -4,6 +4,7 @@ import sqlite3
 from collections.abc import Sequence
 from functools import cache
 from itertools import starmap
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -16,6 +17,7 @@ from pseudocron.stores.sql.dialect import Cursor, Dialect, Page, one_row, to_jso
 LARGE_PAYLOAD = 2_000
 APART = "!"
 
+_PAYLOAD = attrgetter("payload")
 _decode_records = msgspec.json.Decoder(list[Record]).decode
 
 
@@ -164,7 +166,7 @@ class Sqlite(Dialect):
         if most > 1:
             statement = f"SELECT json_group_array(json_array({columns})) FROM {source}"
             found = _decode_records(one_row(cursor, statement, values)[0])
-            if not payloads or APART not in [each.payload for each in found]:
+            if not payloads or APART not in map(_PAYLOAD, found):
                 return found
         if payloads:  # row by row, since escaping a large payload costs more than the GIL does
             apart = f"(SELECT body FROM {self.table} WHERE key = '{APART}' || chosen.key)"

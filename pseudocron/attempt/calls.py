@@ -196,7 +196,7 @@ def _defaults(function: FunctionType) -> list[object]:
 class _PartialDigest:
     """`StepData.call`, which covers only scalars, rows and small containers.
 
-    Steps that 0.2.0 stored have no other digest, and a process on 0.2.0 reads no other. So it must not change.
+    Steps that 0.2.0 stored have no other digest, and 0.2.0 reads no other, so this must not change.
     """
 
     _MOST_WORDS = 200

@@ -1,4 +1,4 @@
-"""What a runner and an attempt share: the claim on a job, the attempt in progress, and the runner's services."""
+"""What a runner and an attempt share: the claim, the attempt in progress, and what it may ask for."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

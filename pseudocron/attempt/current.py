@@ -118,7 +118,8 @@ class CurrentJob(Job[Any]):
         """Call `function` and store its result, unless an earlier attempt did: then return that.
 
         A step is its name and its arguments, so a loop may use one name for each of its items. If the job
-        catches the step's error and goes on, later attempts get that error again. Await an async function's step.
+        catches the step's error and goes on, later attempts get that error again.
+        Await the step of an async function.
         """
         return cast(Result, self._steps.take(check_name(name, "a step's name"), function, args, kwargs))
 

@@ -1,4 +1,4 @@
-"""A job's exceptions: which are failures, their text for its history, and a step's in a form to raise again."""
+"""A job's exceptions: which are failures, their text, and a step's in a form that can be raised again."""
 
 import signal
 import traceback

@@ -39,7 +39,7 @@ from pseudocron.model.record import SECOND
 
 
 def perform(attempt: RunningAttempt) -> Outcome | None:
-    """Run the job in this thread, in a fresh Context. None if it could not start, and is to be handed back."""
+    """Run the job in this thread. Call it in a fresh Context. None if the job could not start."""
     if _start_must_be_stored(attempt) and not _store_start(attempt):
         return None
     running.set(attempt)

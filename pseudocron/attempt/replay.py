@@ -25,12 +25,13 @@ class Use:
 
 
 class _Name:
-    """The uses of one name, by their turns. Each keeps its turn if it fails, so that later ones do not shift."""
+    """The uses of one name, numbered by turn. One that fails keeps its turn, so later ones do not shift."""
 
     def __init__(self) -> None:
         self.unmatched: dict[int, Use] = {}  # stored results and failures, in order
         self.by_digest: defaultdict[str, deque[int]] = defaultdict(deque)  # the turns of those
         self.to_try_again: defaultdict[str, deque[int]] = defaultdict(deque)  # and of forgotten failures
+        self.gaps: deque[int] = deque()  # turns at which a use failed under 0.2.0, which stored nothing of it
         self.next_turn = 0
         self.objects: dict[str, list[object]] = {}  # by digest, in this attempt
         self.unrecorded: deque[Use] = deque()
@@ -79,6 +80,9 @@ class Replay:
             if turns := name.to_try_again.get(call.digest):
                 step.turn = turns.popleft()
                 return Use(step, name.unrecorded)
+            if name.gaps and name.gaps[0] < next(iter(name.unmatched), name.next_turn):
+                step.turn = name.gaps.popleft()
+                return Use(step, name.unrecorded)
             if name.unmatched:
                 return self._take_if_approved(name)
             step.turn, name.next_turn = name.next_turn, name.next_turn + 1
@@ -97,7 +101,10 @@ class Replay:
             keys = [*finished, *(key + UNFINISHED for key in finished)]
             if not (key := next((key for key in keys if key in stored), "")):
                 continue
-            step, name.next_turn = stored[key], turn + 1
+            step = stored[key]
+            if not step.args:
+                name.gaps += range(name.next_turn, turn)
+            name.next_turn = turn + 1
             if key.removesuffix(UNFINISHED) in self._skipped:
                 continue
             if step.is_replayed:
@@ -152,7 +159,7 @@ class Replay:
         return next((use for use in self._failed if use.key and use.error is value), None)
 
     def forget(self, raisers: list[Use] | None) -> None:
-        """Let the next attempt try these again, and their exact repeats. With None, all that failed in this one."""
+        """Let the next attempt try these again, and their exact repeats. With None, all that have failed."""
         calls = {(use.step.name, use.step.args) for use in raisers or ()}
         with self._lock:
             for use in self._failed:

@@ -178,7 +178,7 @@ class Steps:
             await asyncio.wait(tasks)
 
     def raise_if_ending(self) -> None:
-        """Again and again, so that neither a `finally` nor a bare `except` gets a job past a wait or refusal."""
+        """Raises at every call, so that neither a `finally` nor a bare `except` gets a job past a wait."""
         if self._ending:
             raise self._ending
 
@@ -191,7 +191,7 @@ class Steps:
         return (error and self._unfaithful_replay(error)) or error
 
     def _unfaithful_replay(self, error: BaseException) -> StepFailure | None:
-        """A retry would run a step whose failure the job has acted on, merely since the replay was not exact."""
+        """Refuse a retry if the job failed on an incomplete replayed error, since it would rerun that step."""
         if (replay := self._replay) is None:
             return None
         if isinstance(error, AttributeError) and (use := replay.replayed_failure(error.obj)):
@@ -201,8 +201,8 @@ class Steps:
         else:
             return None
         return StepFailure(
-            f"The step {use.step.name!r} failed in an earlier attempt, and its error was raised again without "
-            f"{lacks}. Catch the error inside the step's function, and return what the job needs to know"
+            f"The step {use.step.name!r} failed in an earlier attempt, and its error was raised again "
+            f"without {lacks}. Catch the error inside the step's function, and return what the job needs"
         )
 
     def add_to(self, outcome: Outcome, error: BaseException) -> None:
@@ -317,8 +317,9 @@ class Steps:
         if transaction := self._attempt.site.open_transaction():
             self._end_with(
                 StepFailure(
-                    f"The step {use.step.name!r} {what}: the job has {transaction}. A rollback would undo the "
-                    "step's work and leave it finished. Commit before a step, and at the end of its function"
+                    f"The step {use.step.name!r} {what}: the job has {transaction}. A rollback would "
+                    "undo the step's work and leave it finished. Commit before a step, and at the end of "
+                    "its function"
                 )
             )
 

@@ -1,6 +1,6 @@
-"""What a person or a program may do to a stored job. Each raises, and changes nothing, if it may not.
+"""What a person or a program may do to a stored job, and the record of each such decision.
 
-What people have decided about a job, and the version of the job that a decision applies to.
+An action raises, and changes nothing, if the job's state or version does not allow it.
 """
 
 from collections.abc import Callable, Mapping

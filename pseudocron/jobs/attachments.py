@@ -18,6 +18,10 @@ from pseudocron.stores.protocol import Store
 from pseudocron.stores.transaction import Transaction
 
 SHORT = 200  # characters; up to here, a record of its own would cost more than it saves
+KEPT_LOGS = 20  # attempts
+MAX_LINE = 4000  # characters
+MAX_LOG = 20_000  # characters for each attempt, half from its start and half from its end
+_LINE_OVERHEAD = 50  # characters that a line costs besides its message
 
 
 def keep_result(transaction: Transaction, data: JobData, result: str) -> None:
@@ -51,11 +55,6 @@ def _read(store: Store, key: str) -> str:
     record = store.get([key]).get(key)
     return record.payload if record else ""
 
-
-KEPT_LOGS = 20  # attempts
-MAX_LINE = 4000  # characters
-MAX_LOG = 20_000  # characters for each attempt, half from its start and half from its end
-_LINE_OVERHEAD = 50  # characters that a line costs besides its message
 
 Line: TypeAlias = tuple[int, str, str, str]  # time, level, logger, message
 

@@ -2,13 +2,8 @@
 
 A dependant counts its unresolved parents, and has an edge to each. An enqueue only creates records, so it
 neither races with a parent's runner nor locks the parent in a caller's transaction. A runner then links
-each new edge: it marks the parent, whose end looks for edges only if it has that mark.
-
-The records that tie a dependant to its parents: their list, and an edge to each.
-
-An edge stays once it is resolved, and keeps the parent from being pruned.
-
-A job's parents, as a sequence that reads them in pages.
+each new edge: it marks the parent, whose end looks for edges only if it has that mark. An edge stays once
+it is resolved, and keeps the parent from being pruned.
 """
 
 from collections import Counter
@@ -29,6 +24,18 @@ from pseudocron.stores.transaction import Transaction
 EDGE_LANES = (lanes.AWAIT_SUCCESS, lanes.AWAIT_END, lanes.SAW_FAILURE, lanes.RESOLVED)
 _DEPTH = 20  # how many edges of one lane a pruning looks at
 _LONGEST_TRANSACTION = 24 * 3600 * SECOND
+_CHUNK = 500  # so that no single write grows with the fan-out
+_CONTENDED_CHUNK = 20  # parents that another runner is at work on keep changing
+NOTHING_FAILED = 'it has run_if="failed", and none of the jobs that it waited for failed'
+# The lanes of a parent's edges that each piece of news concerns.
+_CONCERNED: dict[ParentNews, tuple[str, ...]] = {
+    "done": (lanes.AWAIT_SUCCESS, lanes.AWAIT_END, lanes.SAW_FAILURE),
+    "deleted": (lanes.AWAIT_SUCCESS, lanes.AWAIT_END),
+    "failed": (lanes.AWAIT_END,),
+    "retried": (lanes.SAW_FAILURE,),
+}
+Item = TypeVar("Item")
+_PAGE = 500
 
 
 class Edge(Body):
@@ -114,20 +121,6 @@ def still_needed(transaction: Transaction, parents: list[str]) -> set[str]:
 def note_deletion(transaction: Transaction, job_key: str, now: int) -> None:
     """For a job that goes without having succeeded: an open transaction may be adding an edge to it."""
     transaction.put(deletion_key(job_key), lanes.EXPIRING, now + _LONGEST_TRANSACTION, "null")
-
-
-_CHUNK = 500  # so that no single write grows with the fan-out
-_CONTENDED_CHUNK = 20  # parents that another runner is at work on keep changing
-
-NOTHING_FAILED = 'it has run_if="failed", and none of the jobs that it waited for failed'
-
-# The lanes of a parent's edges that each piece of news concerns.
-_CONCERNED: dict[ParentNews, tuple[str, ...]] = {
-    "done": (lanes.AWAIT_SUCCESS, lanes.AWAIT_END, lanes.SAW_FAILURE),
-    "deleted": (lanes.AWAIT_SUCCESS, lanes.AWAIT_END),
-    "failed": (lanes.AWAIT_END,),
-    "retried": (lanes.SAW_FAILURE,),
-}
 
 
 class _Release(Body):
@@ -320,11 +313,6 @@ def cancel_for_good(change: Change, job: Record, data: JobData, reason: str) -> 
     if data.dependants:
         cancel_dependants(change, job.key)
     return move(change, "cancel", job, data, change.now)
-
-
-Item = TypeVar("Item")
-
-_PAGE = 500
 
 
 def unresolved(store: Store, job_key: str, data: JobData) -> list[Record]:

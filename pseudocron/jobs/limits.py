@@ -1,14 +1,8 @@
-"""Concurrency and rate limits.
+"""Concurrency and rate limits, and the write that lets claimed jobs in under them.
 
 A limit on a whole task closes the task's lanes while it is full, so a claim never reads them. A limit on
 one key cannot, so that key's jobs are blocked in a lane of their own. Each job that leaves a concurrency
 slot then unblocks one other, and a rate unblocks as many as its window has room for.
-
-What is stored about one limit, and under which key.
-
-Moving jobs that a limit's key has blocked back among those that may be claimed, best first.
-
-The write that lets claimed jobs in under their limits.
 """
 
 from collections import Counter, defaultdict
@@ -30,6 +24,8 @@ from pseudocron.util.coroutines import call_to_end
 
 RATE_SLOT = "rate-"  # starts the slot of a rate's key
 _RATE_ENTRIES = 64  # starts this close together share an entry, so a record stays small at any rate
+_DEEPEST = 50_000
+_CHUNK = 500
 
 
 class Slots(NamedTuple):
@@ -129,9 +125,6 @@ def _tag(*parts: object) -> str:
     return digest(ascii([describe(part) if isinstance(part, CodeType) else part for part in parts]))[:12]
 
 
-_DEEPEST = 50_000
-
-
 @dataclass
 class _Line:
     """The jobs of one key in one queue. Each queue gets its own turn, since one may be paused."""
@@ -203,9 +196,6 @@ class Unblocker:
                 line.wanted -= 1
                 if limit.allowed:
                     limit.unblocked += 1
-
-
-_CHUNK = 500
 
 
 class Limits:

@@ -27,6 +27,8 @@ from pseudocron.site.site import Site
 from pseudocron.stores.transaction import Transaction
 
 DAMAGED = "(damaged)"  # the hook of a job whose record cannot be read
+_EXPIRY_KEY = "expiry:"
+_CHUNK = 200
 
 
 class Outcome(msgspec.Struct):
@@ -191,10 +193,6 @@ def _unblock_every_key(change: Change) -> None:
     for lane in change.store.lanes(lanes.BLOCKED):
         hook, queue, priority, slot = lanes.waiting(lane)
         change.freed_slots.append(FreedSlot(hook, slot, "", queue, priority))
-
-
-_EXPIRY_KEY = "expiry:"
-_CHUNK = 200
 
 
 def expiry_entry(job_key: str, at: int) -> Record:

@@ -1,6 +1,6 @@
 """Pauses: records that keep runners from claiming the jobs of a hook or a queue.
 
-When pauses were lifted, so that the time that a job spent paused does not count as overdue.
+The end of a pause is noted too, so that health does not count the time spent paused as overdue.
 """
 
 from collections.abc import Collection
@@ -11,6 +11,8 @@ from pseudocron.model.record import SECOND, to_body
 from pseudocron.site.site import Site
 from pseudocron.stores.protocol import Store
 from pseudocron.stores.transaction import Transaction, transact
+
+_KEPT_FOR = 7 * 86_400 * SECOND
 
 
 def set_paused(site: Site, kind: Literal["hook", "queue"], name: str, paused: bool) -> bool:
@@ -30,9 +32,6 @@ def set_paused(site: Site, kind: Literal["hook", "queue"], name: str, paused: bo
     changed = transact(site.store, change)
     site.notifier.notify()
     return changed
-
-
-_KEPT_FOR = 7 * 86_400 * SECOND
 
 
 def _key(kind: str, name: str) -> str:

@@ -1,7 +1,4 @@
-"""Keeping history, transients and other short-lived records within bounds.
-
-When to prune.
-"""
+"""Keeping history, transients and other short-lived records within bounds."""
 
 import time
 from collections.abc import Iterator
@@ -24,6 +21,7 @@ from pseudocron.stores.transaction import Transaction, each_record, transact
 _CHUNK = 500  # about two batches of outcomes: pruning keeps up, and holds none of them up for long
 _EXPIRED_CHUNK = 200
 _RECOUNT = 12  # chunks; another process may be pruning too
+_EVERY = 60 * SECOND
 
 
 @dataclass
@@ -157,9 +155,6 @@ def _erase_related(change: Change, record: Record, data: JobData, keep_unique_fo
             change.put(result.key, lanes.EXPIRING, held_until, result.body)
         else:
             change.delete(result.key)
-
-
-_EVERY = 60 * SECOND
 
 
 class Pruner:

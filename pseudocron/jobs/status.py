@@ -16,6 +16,9 @@ from pseudocron.stores.transaction import Transaction, each_record, transact
 # loopback: {"cause", "detail"} of the last loopback; see `web.loopback.Cause`.
 # broker: {"error"} of the last RabbitMQ consumer, empty while it is connected.
 Topic = Literal["runner", "loopback", "broker"]
+_DAY = 24 * 3600 * SECOND
+NEXT_TRY = 300 * SECOND  # after a process could not load the app
+_NOTES = "isolation"  # a lane with one record for each kind and hook; at = when it last happened
 
 
 class Report(NamedTuple):
@@ -32,10 +35,6 @@ def latest(store: Store, topic: Topic) -> Report | None:
     record = Transaction(store).get(f"status:{topic}")
     return Report(record.at, msgspec.json.decode(record.body)) if record else None
 
-
-_DAY = 24 * 3600 * SECOND
-NEXT_TRY = 300 * SECOND  # after a process could not load the app
-_NOTES = "isolation"  # a lane with one record for each kind and hook; at = when it last happened
 
 Kind = Literal["cut-off", "computes", "blocks-loop", "no-process"]
 

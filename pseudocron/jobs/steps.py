@@ -1,4 +1,4 @@
-"""The records of a job's steps, and of the messages that it is sent. A message is kept until a wait takes it."""
+"""The records of a job's steps, and of its messages. A message is kept until a wait takes it."""
 
 import msgspec
 

@@ -16,6 +16,19 @@ from pseudocron.stores.protocol import Store
 from pseudocron.stores.transaction import Transaction
 
 ParentNews = Literal["done", "failed", "deleted", "retried"]
+_LANES = {
+    "done": lanes.DONE,
+    "failed": lanes.FAILED,
+    "review": lanes.REVIEW,
+    "cancelled": lanes.CANCELLED,
+    "deleted": lanes.CANCELLED,  # never written
+}
+_NEWS: dict[str, ParentNews] = {
+    "done": "done",
+    "deleted": "deleted",
+    "failed": "failed",
+    "cancelled": "failed",
+}
 
 
 class Transition(NamedTuple):
@@ -42,19 +55,6 @@ TRANSITIONS = {
     "approve": Transition(("review",), "waiting"),
     "reject": Transition(("review",), "cancelled"),
     "delete": Transition(("waiting", "done", "failed", "review", "cancelled"), "deleted"),
-}
-_LANES = {
-    "done": lanes.DONE,
-    "failed": lanes.FAILED,
-    "review": lanes.REVIEW,
-    "cancelled": lanes.CANCELLED,
-    "deleted": lanes.CANCELLED,  # never written
-}
-_NEWS: dict[str, ParentNews] = {
-    "done": "done",
-    "deleted": "deleted",
-    "failed": "failed",
-    "cancelled": "failed",
 }
 
 

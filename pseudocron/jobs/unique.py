@@ -1,7 +1,7 @@
 """Unique keys, and debouncing by them.
 
-A key points at its latest job, and is held while that job may still run. With a debounce the newest args win,
-and the job runs once they stop coming.
+A key points at its latest job, and is held while that job may still run. With a debounce the newest args
+win, and the job runs once they stop coming.
 """
 
 import msgspec
@@ -13,6 +13,8 @@ from pseudocron.model import lanes
 from pseudocron.model.job import JobData, read_job
 from pseudocron.model.record import FOREVER, Body, Record, digest, reader, to_body
 from pseudocron.stores.transaction import Transaction
+
+_SUPERSEDED = "Superseded by a debounced enqueue with newer args."
 
 
 class _Pointer(Body):
@@ -101,9 +103,6 @@ def held_until(transaction: Transaction, job_key: str, data: JobData) -> int:
     if record and (pointer := _read_pointer(record.body)).job == job_key and pointer.done:
         return record.at
     return 0
-
-
-_SUPERSEDED = "Superseded by a debounced enqueue with newer args."
 
 
 def debounce(change: Change, holder: Record, new: JobData, args: str) -> Record | None:

@@ -31,16 +31,20 @@ _ORDER = attrgetter("data.priority", "record.at", "record.key")
 MAX_BATCH = 256
 MAX_BLOCKED = 1000  # jobs of full concurrency keys that one claim moves out of the way
 SUSPECT_HEAD_START = 0.5  # seconds that a suspect runs before the next may start beside it
+BATCH_SECONDS = 0.01  # a batch is as many jobs as the threads are expected to finish in this time
+SMALL_BATCH = 32  # below this, a slow store gains no time from a smaller write
+SLOW_WRITE = 0.025  # seconds; a batch shrinks until its outcomes take no longer than this to write
 
 
 class Plan:
-    """The due_lanes of one snapshot, as claims use them up."""
+    """The due lanes of one snapshot, as claims use them up."""
 
     def __init__(self, due_lanes: list[DueLane], now: int, horizon: int, good_for: float = 0.0) -> None:
         self.due_lanes = deque(due_lanes)
         self.now = now
         self.horizon = min(now, horizon)  # for schedules
-        self.reusable = good_for > 0  # at the price of exact order among equal priorities
+        # With many lanes one snapshot serves several claims, so equal priorities may run out of order.
+        self.reusable = good_for > 0
         self.good_until = monotonic() + good_for
         self.unfinished: int | None = None  # a priority whose dropped lanes may have due jobs left
         self.sparse = False  # the lanes hold few jobs each
@@ -138,7 +142,8 @@ class Claimer:
             room = min(executor.free, 1)
         elif room > 1 and limits_task(policy):
             limits = Limits(Change(self._site.store, plan.now))
-            room = min(room, max(limits.room(due_lane.hook, policy), 1))  # an admission closes a full limit
+            # At least one, since only an admission writes down that the limit is full.
+            room = min(room, max(limits.room(due_lane.hook, policy), 1))
         due = FOREVER if due_lane.lane.startswith(lanes.READY) else plan.now
         return (
             self._claim(executor, [due_lane], plan.horizon if due_lane.kind else due, room) if room > 0 else 0
@@ -152,11 +157,12 @@ class Claimer:
         if plan.sparse and not first.kind and (group := self._all_that_fit(candidates[:room], room)):
             plan.drop(len(group), exhausted=True)
             return self._claim(executor, group, plan.now, room)
-        # Lanes are in the order of their first jobs, so those past `room` have nothing to give. A plan that
-        # is reused takes a few less, since only a claim that is not full shows that they are used up.
         same = [one for one in candidates if one.priority == first.priority]
+        # Lanes are in the order of their first jobs, so those past `room` have nothing to give. A plan that
+        # is reused takes a few less, since only a claim that is not full shows that its lanes are empty.
         latest = same[: max(room * 7 // 8, 1) if plan.reusable else room][-1].at
         group = [one for one in same if one.at <= latest]
+        # If a lane of this priority is left out, claim nothing newer than its first job.
         due, bounded = plan.horizon if first.kind else plan.now, False
         following = next(islice(plan.due_lanes, len(group), None), None)
         if following and following.priority == first.priority:
@@ -220,7 +226,7 @@ class Claimer:
                 turned_away = self._admit([one for one in applying if one.chain], room, executor.free)
                 claims = [one for one in claims if one not in turned_away]
             if surplus := claims[room:]:
-                # Now, since without threads nothing more is written until the job that starts has ended.
+                # Hand them back now. Without threads, nothing more is written until the next job has ended.
                 claims = claims[:room]
                 for claim in surplus:
                     self._completer.add(claim)
@@ -268,12 +274,9 @@ class Claimer:
         return found
 
 
-BATCH_SECONDS = 0.01  # a batch is as many jobs as the threads are expected to finish in this time
-SMALL_BATCH = 32  # below this, a slow store gains no time from a smaller write
-SLOW_WRITE = 0.025
-
-
 class BatchSize:
+    """How many jobs to claim beyond the free threads."""
+
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self.ahead = 0

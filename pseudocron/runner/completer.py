@@ -208,7 +208,7 @@ def _has_news(attempt: RunningAttempt, saved_lines: int, saved_at: float) -> boo
 
 
 def _owned(change: Change, claim: Claim) -> Record | None:
-    """The job's record, but only while this claim on it lasts. Every write to a held job checks this first."""
+    """The job's record, only while this claim on it lasts. Every write to a held job checks this first."""
     record = change.get(claim.record.key)
     return record if record is claim.record or (record and claim.covers(record)) else None
 

@@ -99,7 +99,7 @@ class Dispatcher:
         began, chain, data = monotonic(), claim.chain, claim.data
         if chain is None or claim.stop or began >= self._lease.valid_until:
             return None
-        # A runner that claims no more still starts awaited jobs, since it cannot leave before their waiters end.
+        # A runner that is leaving still starts awaited jobs, since those that wait for them must end first.
         if self.options.shutting_down if awaited else self._stopped or began >= self.options.stop_by:
             return None
         now = self.site.now() if self.site.clock else claim.clock_offset + int(began * SECOND)

@@ -85,7 +85,7 @@ class Poller:
         return due._replace(later=min([due.later, *lease_ends]), runners=runners)
 
     def poll(self, snapshot: Snapshot, queues: Collection[str] | None, horizon: int, isolates: bool) -> Due:
-        """Schedules and events that are due after `horizon` are left out and, if it `isolates`, isolated jobs."""
+        """Leaves out the schedules that are due after `horizon` and, if it `isolates`, isolated jobs."""
         now, (due_lanes, later) = snapshot.now, snapshot.due_lanes(queues)
         if horizon < now:
             due_lanes = [one for one in due_lanes if one.at <= horizon or not one.kind]
@@ -137,7 +137,7 @@ class Poller:
                 self._reporter.signals.announce(job, None)
 
     def _unblock_some(self, lane: str) -> None:
-        """Free the jobs that an earlier deploy's limits blocked. Once, so that old and new do not take turns."""
+        """Free the jobs that an earlier deploy's limits blocked. Only once, as old code may block more."""
         change_jobs(self._site, partial(limits.unblock_some, lane=lane))
         if not self._site.store.count([lane], 1):
             self._unblocked.add(lane)
@@ -181,7 +181,8 @@ class Planner:
             self.look_at = monotonic() + due.wait
         else:
             due = self._poller.poll(Snapshot(site), options.queues, horizon, options.isolates)
-            self.look_at = min(monotonic() + due.wait, self._rescue_at)  # it does not show when leases end
+            # This poll read no leases, so it cannot say when one ends.
+            self.look_at = min(monotonic() + due.wait, self._rescue_at)
         threaded, on_loop = due.due_lanes, list[DueLane]()
         if self._has_loop and options.only is None:
             threaded = [one for one in due.due_lanes if not registry.is_async(one.hook)]

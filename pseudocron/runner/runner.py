@@ -92,7 +92,7 @@ class Runner:
     ) -> int:
         options, attempts = self.options, 0
         while not self.stopping and self._services.migration.continue_pass():
-            pass
+            pass  # a store of format 1 is brought up to date first
         while not self.stopping and (lease := self._acquire()):
             locked()
             dispatcher = self._dispatcher = Dispatcher(self._services, lease, options)
@@ -116,12 +116,10 @@ class Runner:
         return attempts
 
     def _has_work(self, *, wait_for_processes: bool) -> bool:
-        options, launcher = self.options, self._processes
+        options, launcher, poller = self.options, self._processes, self._services.poller
         while True:
             waiting = wait_for_processes and launcher.has_children
-            if self._services.poller.rescue_and_poll(
-                options.queues, options.horizon, isolates=options.isolates
-            ).any:
+            if poller.rescue_and_poll(options.queues, options.horizon, isolates=options.isolates).any:
                 return True
             if not waiting or self.stopping:
                 return False
@@ -136,9 +134,8 @@ class Runner:
         lockless = self._kind == "worker" or options.only is not None
         if lease.acquire(() if lockless else self._services.poller.lock_keys(options.queues)):
             return lease
-        self._services.rescuer.rescue(
-            Snapshot(site)
-        )  # the lock's owner may be frozen, and its lease in doubt
+        # The lock's owner may be frozen. A rescue gives its lease an end, even if the clock has stepped.
+        self._services.rescuer.rescue(Snapshot(site))
         return None
 
     def stop(self, grace: float) -> None:

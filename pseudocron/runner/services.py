@@ -130,7 +130,7 @@ def _before_fork() -> None:
 
 
 def _in_child() -> None:
-    """A server's handler of SIGTERM only asks its own loop to stop, so a job could not terminate its child."""
+    """A child inherits the server's SIGTERM handler, with which the job could not terminate it."""
     if getattr(_forking, "for_job", False) and callable(signal.getsignal(signal.SIGTERM)):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 

@@ -1,4 +1,4 @@
-"""Looking after the jobs that a runner has started: those that hang, wait for others, or outlast the runner."""
+"""Looking after a runner's started jobs: those that hang, wait for others, or outlast the runner."""
 
 import logging
 import threading
@@ -94,7 +94,7 @@ class Upkeep:
         self._completer.sync()
 
     def _replace_hanging(self, hanging: set[Claim]) -> None:
-        """Only the end of a process frees a thread that hangs. That is the last resort, and waits for the rest."""
+        """Once the stand-ins run out, retire the worker, since only the end of a process frees a thread."""
         server = self._options.server
         enough = self._executors.stand_in_for(hanging)
         self.retiring = self._retired or (not enough and server is not None and server.replaces_workers)

@@ -10,6 +10,7 @@ from pseudocron.model.record import SECOND, Record
 from pseudocron.stores.protocol import Store
 
 _SHORTEST_OUTAGE = 0.25  # seconds
+REFRESH_INTERVAL = 5 * SECOND
 
 
 def retry_once(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -84,9 +85,6 @@ def reconnecting(store: Store) -> Store:
 def outages(store: Store) -> list[tuple[float, float]]:
     """The start and end, by time.monotonic, of each recent span in which the store gave no answer."""
     return cast(_Reconnecting, store).outages
-
-
-REFRESH_INTERVAL = 5 * SECOND
 
 
 class ServerClock:

@@ -1,9 +1,4 @@
-"""From a store's URL to connections.
-
-Open connections, and what their failures mean.
-
-Notifications through Redis's pub/sub.
-"""
+"""Connections to Redis: made from a store's URL, kept for calls, and one that listens for notifications."""
 
 import re
 import socket
@@ -36,6 +31,8 @@ _DEFAULTS: dict[str, Any] = {
     },
 }
 _FIXED: dict[str, Any] = {"protocol": 2, "decode_responses": True, "encoding": "utf-8"}
+ARGUMENTS_PER_SECOND = 20_000  # far below what a server manages: the extra time that a huge batch gets
+QUIET_SECONDS = 55  # then ping: a proxy answers keepalives for a server that vanished, and drops idle clients
 
 
 class Address:
@@ -77,8 +74,6 @@ def _parse(url: str) -> dict[str, Any]:
 
 
 Command = tuple[str | int, ...]
-
-ARGUMENTS_PER_SECOND = 20_000  # far below what a server manages: the extra time that a huge batch gets
 
 
 class Refused(StoreError):
@@ -189,9 +184,6 @@ def _cause(error: Exception) -> str:
         )
     # The reply to a disabled command goes on to quote its arguments.
     return str(error).partition(", with args")[0].partition(" script: ")[0]
-
-
-QUIET_SECONDS = 55  # then ping: a proxy answers keepalives for a server that vanished, and drops idle clients
 
 
 def listen(

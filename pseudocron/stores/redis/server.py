@@ -1,6 +1,6 @@
-"""Whether a server is fit to hold the store.
+"""What the store needs of its server: the Lua scripts in lua/, and settings under which it keeps our jobs.
 
-The Lua scripts, put together from the files in lua/. layout.lua describes the keys.
+lua/layout.lua describes the keys.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,9 @@ from redis.exceptions import ResponseError
 from pseudocron.model.errors import StoreError, StoreMissing
 from pseudocron.stores.protocol import FORMAT_VERSION, Risk, Store, refuse_newer
 from pseudocron.stores.redis.connections import Command, Refused
+
+_KEEP_KEYS = "Set maxmemory-policy to noeviction, or to a volatile-* policy."
+_PERSIST = "Set appendonly yes, and appendfsync always to survive a power cut as well."
 
 
 class Script(NamedTuple):
@@ -37,9 +40,6 @@ WRITE = _join("layout", "write")
 
 
 Call = Callable[[Command], Any]
-
-_KEEP_KEYS = "Set maxmemory-policy to noeviction, or to a volatile-* policy."
-_PERSIST = "Set appendonly yes, and appendfsync always to survive a power cut as well."
 
 
 class Inspector:

@@ -21,6 +21,9 @@ BATCH_ROWS = 256  # far below every limit on variables, and each size is a state
 BATCH_CHARACTERS = 250_000  # keeps a statement within MySQL's max_allowed_packet
 
 _BODY, _PAYLOAD = attrgetter("body"), attrgetter("payload")
+CONNECT_SECONDS = 5
+LOCK_SECONDS = 10  # how long the server lets a statement wait
+REPLY_SECONDS = 15  # how long we wait for a server that says nothing
 
 
 class Page(NamedTuple):
@@ -196,11 +199,6 @@ def _batches(records: Sequence[Record]) -> list[Sequence[Record]]:
     size = BATCH_ROWS if len(records) > BATCH_ROWS else (len(records) + 1) // 2
     parts = (records[start : start + size] for start in range(0, len(records), size))
     return [batch for part in parts for batch in _batches(part)]
-
-
-CONNECT_SECONDS = 5
-LOCK_SECONDS = 10  # how long the server lets a statement wait
-REPLY_SECONDS = 15  # how long we wait for a server that says nothing
 
 
 def psycopg_blocks_greenlets() -> bool:

@@ -1,6 +1,6 @@
 """One SQLite connection, shared by threads and closed before every fork.
 
-Telling when the caller's own SQLAlchemy or Django transaction holds SQLite's write lock.
+It waits for other writers, unless the write lock is held by a transaction of the caller's own.
 """
 
 import os
@@ -24,6 +24,10 @@ from pseudocron.util.per_process import PerProcess
 
 # For each SQLite connection that one of SQLAlchemy's pools has lent, the thread and the job that took it.
 _lent: weakref.WeakKeyDictionary[ConnectionPoolEntry, tuple[int, object]] = weakref.WeakKeyDictionary()
+T = TypeVar("T")
+PATIENCE_SECONDS = 15.0
+_SUSPICIOUS_SECONDS = 0.1
+_BUSY = {sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL}
 
 
 @event.listens_for(Pool, "checkout")
@@ -85,11 +89,6 @@ def _is_writing(connection: sqlite3.Connection, database: str) -> bool:
     return False
 
 
-T = TypeVar("T")
-
-PATIENCE_SECONDS = 15.0
-_SUSPICIOUS_SECONDS = 0.1
-_BUSY = {sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL}
 _jitter = random.SystemRandom()  # leaves the application's seeded generator alone
 
 

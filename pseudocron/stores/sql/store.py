@@ -1,7 +1,4 @@
-"""The verbs of the protocol, on top of a dialect and something that lends a cursor.
-
-The table, and the record in it that holds the format version.
-"""
+"""A store on a SQL database: its table and format marker, and the protocol's verbs on top of a dialect."""
 
 from collections.abc import Callable, Sequence
 from threading import Event
@@ -16,6 +13,7 @@ from pseudocron.stores.protocol import FORMAT_VERSION, Position, Store
 from pseudocron.stores.sql.dialect import Cursor, Dialect, Page, one_row
 
 FORMAT = "!format"  # the key and lane of the record whose `at` is the version
+T = TypeVar("T")
 
 
 def read_marker(dialect: Dialect, cursor: Cursor, store: Store) -> Record | None:
@@ -83,9 +81,6 @@ def _table(dialect: Dialect) -> sa.Table:
         mysql_engine="InnoDB",
         mysql_row_format="DYNAMIC",
     )
-
-
-T = TypeVar("T")
 
 
 class Run(Protocol):

@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -14,6 +15,12 @@ from tests.support.stores import KINDS, NETWORKED, throwaway
 for number in signal.SIGHUP, signal.SIGINT:
     if signal.getsignal(number) is signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
+
+
+def pytest_collection_finish():
+    """What the test modules import lasts for the whole run, so no later collection need look through it."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

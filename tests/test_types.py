@@ -41,9 +41,10 @@ async def main() -> None:
 """
 
 
-def test_mypy_sees_every_name_and_signature(project):
+def test_mypy_sees_every_name_and_signature(project, pytestconfig):
     project.write("mypy.ini", f"[mypy]\nstrict = true\nmypy_path = {pseudocron.__path__[0]}/..\n")
     names = ", ".join(pseudocron.__all__)
     (project.folder / "program.py").write_text(f"from pseudocron import {names}\n{PROGRAM}")
-    run = project.start("python", "-m", "mypy", "--follow-imports=silent", "program.py")
+    cache = pytestconfig.cache.mkdir("mypy")  # so that only the first run checks the package's dependencies
+    run = project.start("python", "-m", "mypy", "--follow-imports=silent", "--cache-dir", cache, "program.py")
     assert run.wait(110) == 0, run.output

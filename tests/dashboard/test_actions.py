@@ -49,16 +49,16 @@ def go_on(visitor, between=lambda: None):
     return visitor.page
 
 
-def test_an_old_approval_does_not_answer_a_new_question(any_shop, runs):
-    (job,) = ended(any_shop, "refund", [{}])
-    ada, bob = (Visitor(any_shop).sign_in(any_shop, name) for name in ("Ada", "Bob"))
+def test_an_old_approval_does_not_answer_a_new_question(shop, runs):
+    (job,) = ended(shop, "refund", [{}])
+    ada, bob = (Visitor(shop).sign_in(shop, name) for name in ("Ada", "Bob"))
     ada.open("review"), bob.open("review")
     ada.press("Approve", note="checked")
-    Harness(any_shop).drain()
+    Harness(shop).drain()
     refusal = bob.press("Approve").text
     assert "it was approved by Ada (sign-in link); it has run again; it is now in review" in refusal
     assert "Question 2" in refusal
-    assert (Harness(any_shop).drain(), runs, job.refresh().state) == (0, [None, "checked"], "review")
+    assert (Harness(shop).drain(), runs, job.refresh().state) == (0, [None, "checked"], "review")
     assert "1 job approved" in bob.press("Approve").text
 
 
@@ -72,31 +72,31 @@ def test_a_job_that_changes_while_the_confirmation_is_open_is_left_alone(shop, a
     assert job.refresh().state == "failed"
 
 
-def test_all_matching_covers_the_confirmed_set_once(any_shop, runs, small_steps):
-    ended(any_shop, "broken", [{"why": "smtp", "n": n} for n in range(1, 111)] + [{}])
-    admin = Visitor(any_shop).sign_in(any_shop)
+def test_all_matching_covers_the_confirmed_set_once(shop, runs, small_steps):
+    ended(shop, "broken", [{"why": "smtp", "n": n} for n in range(1, 111)] + [{}])
+    admin = Visitor(shop).sign_in(shop)
     admin.open("jobs?state=failed&q=smtp")
     assert "Counting the jobs" in admin.press("Retry all matching…").text
     assert "Retry 110 jobs?" in go_on(admin).text
-    ended(any_shop, "broken", [{"why": "smtp", "n": 99_999}])
+    ended(shop, "broken", [{"why": "smtp", "n": 99_999}])
     runs.clear()
     assert "4 of 110" in admin.press("Yes, retry").text
-    assert "110 jobs retried." in go_on(admin, Harness(any_shop).drain).text  # they fail again meanwhile
-    Harness(any_shop).drain()
+    assert "110 jobs retried." in go_on(admin, Harness(shop).drain).text  # they fail again meanwhile
+    Harness(shop).drain()
     assert sorted(runs) == list(range(1, 111))
 
 
-def test_all_matching_leaves_a_review_that_was_decided_meanwhile(any_shop):
-    decided, *_ = ended(any_shop, "refund", [{}] * 3)
-    admin = Visitor(any_shop).sign_in(any_shop)
+def test_all_matching_leaves_a_review_that_was_decided_meanwhile(shop):
+    decided, *_ = ended(shop, "refund", [{}] * 3)
+    admin = Visitor(shop).sign_in(shop)
     admin.open("jobs?state=review")
     admin.press("Approve all matching…")
     assert "Approve 3 jobs?" in go_on(admin).text
     decided.approve()
-    (late,) = ended(any_shop, "refund", [{"amount": 99_999}])
+    (late,) = ended(shop, "refund", [{"amount": 99_999}])
     admin.press("Yes, approve")
     assert "2 jobs approved, 1 refused." in go_on(admin).text
-    assert set(any_shop.find_jobs(state="review")) == {decided, late}
+    assert set(shop.find_jobs(state="review")) == {decided, late}
 
 
 def test_requests_that_overlap_count_each_job_once(any_shop, small_steps):
@@ -110,32 +110,30 @@ def test_requests_that_overlap_count_each_job_once(any_shop, small_steps):
     assert any_shop.find_jobs() == [spared]
 
 
-def test_a_group_of_failures_is_retried_and_no_other(any_shop):
-    alike = ended(
-        any_shop, "broken", [{"why": f"HTTP 503 for user{n}@example.com, order {n}"} for n in range(3)]
-    )
-    ended(any_shop, "broken", [{"why": "HTTP 404 for ada@example.com, order 7"}])
-    admin = Visitor(any_shop).sign_in(any_shop)
+def test_a_group_of_failures_is_retried_and_no_other(shop):
+    alike = ended(shop, "broken", [{"why": f"HTTP 503 for user{n}@example.com, order {n}"} for n in range(3)])
+    ended(shop, "broken", [{"why": "HTTP 404 for ada@example.com, order 7"}])
+    admin = Visitor(shop).sign_in(shop)
     page = admin.open("failures")
     assert "HTTP 503 for …, order … broken 3" in page.text
     assert "HTTP 404 for …, order … broken 1" in page.text
     admin.press("Retry all…")
     assert "Retry 3 jobs?" in go_on(admin).text
     admin.press("Yes, retry")
-    assert set(any_shop.find_jobs(state="waiting")) == set(alike)
+    assert set(shop.find_jobs(state="waiting")) == set(alike)
 
 
-def test_decisions_are_on_the_timeline_and_go_with_the_job(any_shop):
-    (job,) = ended(any_shop, "refund", [{}])
-    admin = Visitor(any_shop).sign_in(any_shop, "Åsa")
+def test_decisions_are_on_the_timeline_and_go_with_the_job(shop):
+    (job,) = ended(shop, "refund", [{}])
+    admin = Visitor(shop).sign_in(shop, "Åsa")
     admin.open(f"job?id={job.id}")
     admin.press("Reject", note="fraud?")
     job.retry()
-    Harness(any_shop).drain()
+    Harness(shop).drain()
     timeline = admin.open(f"job?id={job.id}").text.partition("Timeline")[2]
     order = ["Attempt 2", "Retried by the application", "Rejected by Åsa", "fraud?", "Attempt 1", "Queued"]
     assert sorted(order, key=timeline.index) == order
-    store = any_shop.runtime.store
+    store = shop.runtime.store
 
     def stored():
         return [record for record in store.scan([lanes.KEPT], 100) if job.id in record.key]
@@ -194,15 +192,15 @@ def test_going_back_keeps_the_selection(shop, admin):
     assert sorted(admin.click("Go back").ticked) == chosen
 
 
-def test_the_same_run_now_form_runs_a_schedule_once(any_shop):
+def test_the_same_run_now_form_runs_a_schedule_once(shop):
     ran = []
     recurring(3600, name="digest")(lambda: ran.append(1))
-    admin = Visitor(any_shop).sign_in(any_shop)
+    admin = Visitor(shop).sign_in(shop)
     seen = admin.open("schedules")
     admin.press("Run now: digest")
-    Harness(any_shop).drain()
+    Harness(shop).drain()
     assert "was queued since you looked" in admin.press("Run now: digest", on=seen).text
-    Harness(any_shop).drain()
+    Harness(shop).drain()
     assert ran == [1]
 
 

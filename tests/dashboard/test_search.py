@@ -8,7 +8,7 @@ from pseudocron.testing import Harness
 from tests.dashboard.visitor import Visitor
 
 
-def test_text_is_found_as_the_page_shows_it(any_shop):
+def test_text_is_found_as_the_page_shows_it(shop):
     @task
     def mail(**args):
         if args:
@@ -17,8 +17,8 @@ def test_text_is_found_as_the_page_shows_it(any_shop):
     args = {"to": "ada@example.com", "path": "C:\\temp", "say": 'a "big" Café', "ids": [1, 2]}
     job = mail.enqueue(**args, at=datetime(2030, 1, 2, tzinfo=UTC))
     mail.enqueue()
-    Harness(any_shop).drain()
-    admin = Visitor(any_shop).sign_in(any_shop)
+    Harness(shop).drain()
+    admin = Visitor(shop).sign_in(shop)
     copied = ['"to": "ada', "C:\\temp", "C:\\\\temp", '"big" café', '\\"big\\"', '"ids": [   1,   2 ]']
     copied += ['"at": "2030-01-02T00:00:00+00:00"', "route to D:\\out", '{"to": "ada@exa…', job.id[8:]]
     for text in copied:

@@ -32,10 +32,10 @@ def test_a_link_works_once_and_a_preview_does_not_use_it(any_shop):
     assert "has been used" in Visitor(any_shop).open(link).text
 
 
-def test_signing_out_ends_that_session_in_every_process(any_shop, address):
-    leaving, staying = Visitor(any_shop).sign_in(any_shop), Visitor(any_shop).sign_in(any_shop)
+def test_signing_out_ends_that_session_in_every_process(shop, sqlite_address):
+    leaving, staying = Visitor(shop).sign_in(shop), Visitor(shop).sign_in(shop)
     cookie = leaving.client.get_cookie("pseudocron_session", path="/_pseudocron").value
-    copy = with_cookie(flask_site(**address.settings), cookie)
+    copy = with_cookie(flask_site(**sqlite_address.settings), cookie)
     assert copy.open().status == 200
     leaving.press("Sign out")
     assert "not signed in" in copy.open().text
@@ -43,8 +43,8 @@ def test_signing_out_ends_that_session_in_every_process(any_shop, address):
 
 
 @pytest.mark.parametrize("released", [False, True], ids=["new", "as the first release signed them"])
-def test_revoking_ends_everything_that_was_issued_before(any_shop, address, released):
-    runtime, other = any_shop.runtime, flask_site(**address.settings)
+def test_revoking_ends_everything_that_was_issued_before(shop, sqlite_address, released):
+    runtime, other = shop.runtime, flask_site(**sqlite_address.settings)
 
     def issue(purpose):
         if released:

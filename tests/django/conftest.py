@@ -11,7 +11,10 @@ collect_ignore = ["test_backend.py"] if django.VERSION < (6, 1) else []
 
 
 SETTINGS = """
+import atexit, gc
 from pathlib import Path
+
+atexit.register(gc.freeze)  # the collections at exit would take a fifth of each short process's time
 
 BASE_DIR = Path(__file__).resolve().parent.parent
 SECRET_KEY = "test"

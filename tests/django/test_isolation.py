@@ -2,6 +2,8 @@
 
 import pytest
 
+from pseudocron import PseudoCron
+
 TEST_CASES = """
     import threading
     from contextlib import suppress
@@ -75,8 +77,10 @@ def test_each_test_has_a_store_of_its_own(site, runner):
 
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_tests_neither_read_nor_write_the_real_store(site, runner):
-    site.configure(f"PSEUDOCRON = {{'store': 'sqlite:///{site.folder}/real.db'}}")
-    site.script("from shop.tasks import ship; ship.enqueue(7)")
+    store = f"sqlite:///{site.folder}/real.db"
+    site.configure(f"PSEUDOCRON = {{'store': {store!r}}}")
+    real = PseudoCron(store=store, produce_only=True)
+    real.add_task_to_queue("shop.ship", {"order_id": 7})
     site.write(
         "shop/tests.py",
         """
@@ -96,10 +100,7 @@ def test_tests_neither_read_nor_write_the_real_store(site, runner):
     )
     output = site.run(*RUNNERS[runner])
     assert "Ran 4 tests" in output or "4 passed" in output
-    site.script("""
-        from pseudocron import find_jobs
-        assert [job.args for job in find_jobs()] == [{"order_id": 7}]
-    """)
+    assert [job.args for job in real.find_jobs()] == [{"order_id": 7}]
 
 
 def test_outside_tests_djangos_test_case_is_untouched(site):

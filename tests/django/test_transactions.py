@@ -1,5 +1,10 @@
 """An enqueue inside `atomic()`."""
 
+import pytest
+
+# MySQL joins the transaction as PostgreSQL does. With SQLite, the store is elsewhere.
+joined_or_not = pytest.mark.parametrize("database", ["sqlite", "postgres"], indirect=True)
+
 PREPARE = """
         import pytest
         from django.core.management import call_command
@@ -45,6 +50,7 @@ def test_a_job_follows_the_transaction_and_its_savepoints(site, database):
     """)
 
 
+@joined_or_not
 def test_a_callback_of_the_app_that_raises_costs_no_job(site, database):
     site.script(f"""{PREPARE}
         with pytest.raises(ZeroDivisionError), transaction.atomic():
@@ -58,6 +64,7 @@ def test_a_callback_of_the_app_that_raises_costs_no_job(site, database):
     """)
 
 
+@joined_or_not
 def test_the_apps_callbacks_keep_their_order_and_a_joined_job_only_adds_one(site, database):
     site.script(f"""{PREPARE}
         called = []
@@ -140,6 +147,7 @@ def test_a_job_that_cannot_be_added_at_the_commit_raises_and_costs_no_other(site
     """)
 
 
+@pytest.mark.parametrize("networked_address", ["postgres", "redis"], indirect=True)
 def test_a_store_elsewhere_is_written_at_the_commit(site, postgres, networked_address):
     site.use_database(postgres)
     site.configure(f"PSEUDOCRON = {networked_address.settings!r}")

@@ -6,9 +6,14 @@ from functools import cached_property
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
+import pytest
+
 from tests.data import reading
 
 FORMAT_1, FORMAT_2 = (Path(reading.__file__).with_name(f"format{number}") for number in (1, 2))
+
+# For rules that do not depend on how a store kept its records.
+on_sqlite = pytest.mark.parametrize("address", ["sqlite"], indirect=True)
 
 
 def load_shop(folder):

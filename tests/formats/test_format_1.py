@@ -14,7 +14,7 @@ import pytest
 
 from pseudocron.testing import Harness
 from tests.data import reading
-from tests.formats.site import FORMAT_1
+from tests.formats.site import FORMAT_1, on_sqlite
 
 TYPED = [
     datetime(2026, 1, 2, 3, 4, tzinfo=UTC),
@@ -124,6 +124,7 @@ def test_each_piece_of_work_is_done_once_and_on_time(site):
     }
 
 
+@on_sqlite
 def test_events_and_schedules_keep_their_times(site):
     cron, first = site.cron, site.shop.FROZEN_AT + DAY
     hourly = ["digest", "held hourly event", "hourly event"]
@@ -142,6 +143,7 @@ def test_events_and_schedules_keep_their_times(site):
     assert cron.next_scheduled("remind", ["one of twelve"]) is None
 
 
+@on_sqlite
 def test_limits_hold_and_no_slot_has_leaked(site):
     running, most, guard = Counter(), Counter(), threading.Lock()
 
@@ -167,6 +169,7 @@ def test_limits_hold_and_no_slot_has_leaked(site):
     assert [job.refresh().state for job in jobs] == ["done"] * 4
 
 
+@on_sqlite
 def test_unique_keys_and_priorities_hold(site):
     def holder(key, task=site.shop.plain):
         job = task.using(unique=key, delay=DAY).enqueue("new")
@@ -188,6 +191,7 @@ def test_unique_keys_and_priorities_hold(site):
     assert holder(7) == site["key kept forever"].id
 
 
+@on_sqlite
 def test_jobs_that_can_never_run_are_ended(site):
     site.run_at(601)
     assert site.states("third link", "expires paused", "expires blocked") == ["cancelled", "failed", "failed"]

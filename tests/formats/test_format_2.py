@@ -6,7 +6,7 @@ tests/data/format2/write.py says what each label stands for.
 import pytest
 
 from tests.data import reading
-from tests.formats.site import FORMAT_2
+from tests.formats.site import FORMAT_2, on_sqlite
 
 DAY = 86400
 
@@ -19,7 +19,6 @@ DUE = [
     *("keyed a 0", "keyed a 1", "keyed a 2", "keyed b 0", "keyed b 1"),
     *("moved job/bob", "moved job/cy", "moved task 0", "moved task 1", "moved task 2"),
 ]
-on_sqlite = pytest.mark.parametrize("address", ["sqlite"], indirect=True)
 
 
 @pytest.fixture
@@ -147,6 +146,7 @@ def test_a_loop_over_models_bills_each_customer_once(site):
     assert site["models"].result == did("models", *site.shop.PEOPLE)
 
 
+@on_sqlite
 def test_events_and_schedules_keep_their_times(site):
     hourly, shop = ["digest", "held hourly event", "hourly event"], site.shop
 

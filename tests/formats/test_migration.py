@@ -12,7 +12,7 @@ from pseudocron import current_job, migration, task
 from pseudocron.model import lanes
 from pseudocron.model.record import new_rev
 from tests.data import reading
-from tests.formats.site import FORMAT_1, load_shop
+from tests.formats.site import FORMAT_1, load_shop, on_sqlite
 from tests.formats.test_format_1 import DUE
 from tests.support.crew import Crew, note
 from tests.support.spying import all_records
@@ -119,6 +119,7 @@ def withhold(site, wanted):
     return lambda: store.write(records, [], [], new_rev())
 
 
+@on_sqlite
 def test_jobs_and_events_that_arrive_afterwards(site):
     write_again = withhold(site, lambda record: record.lane.startswith((lanes.OLD_WAITING, lanes.OLD_EVENTS)))
     migration.finish(site.cron.runtime)
@@ -126,6 +127,7 @@ def test_jobs_and_events_that_arrive_afterwards(site):
     assert_whole(site)
 
 
+@on_sqlite
 def test_an_event_that_arrives_afterwards_can_be_found_and_removed_at_once(site):
     write_again = withhold(site, lambda record: record.lane.startswith(lanes.OLD_EVENTS))
     assert site.cron.next_scheduled("remind", ["due event"]) is None
@@ -134,6 +136,7 @@ def test_an_event_that_arrives_afterwards_can_be_found_and_removed_at_once(site)
     assert "due event" not in site.run_at(60)
 
 
+@on_sqlite
 def test_a_dependant_that_arrives_afterwards_does_not_run_once_expired(site):
     key = site["expires blocked"].record.key
     write_again = withhold(site, lambda record: record.key == key)
@@ -143,11 +146,11 @@ def test_a_dependant_that_arrives_afterwards_does_not_run_once_expired(site):
     assert site["expires blocked"].state == "failed"
 
 
-def test_a_slot_is_freed_although_old_code_cancelled_the_running_job(cron):
+def test_a_slot_is_freed_although_old_code_cancelled_the_running_job(local_cron):
     @task(concurrency=1)
     def limited(first):
         if first:  # format 1 takes our running jobs for waiting ones, and knows nothing of our limits
-            store, key = cron.runtime.store, current_job().record.key
+            store, key = local_cron.runtime.store, current_job().record.key
             record = store.get([key])[key]
             fields = json.loads(record.body)
             record.body = json.dumps({"hook": fields["hook"], "created": fields["created"]})
@@ -155,7 +158,7 @@ def test_a_slot_is_freed_although_old_code_cancelled_the_running_job(cron):
             assert store.write([], [record], [], new_rev())
 
     jobs = [limited.enqueue(True), limited.enqueue(False)]
-    cron.run_due()
+    local_cron.run_due()
     assert [job.refresh().state for job in jobs] == ["cancelled", "done"]
 
 

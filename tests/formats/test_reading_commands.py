@@ -9,9 +9,9 @@ from click.testing import CliRunner
 from pseudocron import PseudoCron
 from pseudocron.cli import main
 from tests.data import reading, saving
-from tests.formats.site import FORMAT_1, Site
+from tests.formats.site import FORMAT_1, Site, on_sqlite
 from tests.formats.test_format_1 import DUE
-from tests.support.stores import Address, throwaway
+from tests.support.stores import KINDS, Address, throwaway
 
 REFUSED = [
     *("status", "doctor", "history", "task list", f"task show {24 * '0'}", "event list", "schedule list"),
@@ -19,7 +19,6 @@ REFUSED = [
     *("pause plain", "task add other", "monitor-token", "dashboard-link"),
 ]
 local = pytest.mark.parametrize("address", saving.LOCAL, indirect=True)
-on_sqlite = pytest.mark.parametrize("address", ["sqlite"], indirect=True)
 
 
 @pytest.fixture
@@ -47,7 +46,9 @@ def copy(source, target):
     return call("copy-store", source.url, target.url, *namespaces)
 
 
-@pytest.mark.parametrize("with_app", [True, False])
+@pytest.mark.parametrize(
+    ("address", "with_app"), [("sqlite", True), *((kind, False) for kind in KINDS)], indirect=["address"]
+)
 def test_commands_refuse_it(untouched, site, with_app):
     target = ("--app", "shop:app") if with_app else bare(untouched)
     for words in REFUSED:

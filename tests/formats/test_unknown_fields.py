@@ -39,11 +39,11 @@ class NewerVersion:
 
 
 @pytest.fixture
-def newer(cron):
-    return NewerVersion(cron)
+def newer(local_cron):
+    return NewerVersion(local_cron)
 
 
-def test_through_a_jobs_whole_life(cron, clock, newer):
+def test_through_a_jobs_whole_life(local_cron, clock, newer):
     errors = [OSError, Retry, NeedsReview("?"), NeedsReview("?")]
 
     @task(backoff=10, concurrency_key="account")
@@ -57,63 +57,63 @@ def test_through_a_jobs_whole_life(cron, clock, newer):
 
     add_action("my_execute_task_plain", lambda _: None, max_attempts=1)
     job, blocked = work.using(delay=5).enqueue_many([{"account": "a"}] * 2)
-    child = cron.add_task_to_queue("plain", after=job)
-    expiring = cron.add_task_to_queue("plain", after=job, expires=15)
-    orphan = cron.add_task_to_queue("plain", after=blocked)
+    child = local_cron.add_task_to_queue("plain", after=job)
+    expiring = local_cron.add_task_to_queue("plain", after=job, expires=15)
+    orphan = local_cron.add_task_to_queue("plain", after=blocked)
     newer.mark("job")
     blocked.delete()
     job.run_now().cancel().retry()
     for _ in range(3):
-        cron.run_due()
+        local_cron.run_due()
         clock.advance(10)
     job.reject().retry()
-    cron.run_due()
+    local_cron.run_due()
     job.approve()
-    cron.run_due()
+    local_cron.run_due()
     states = [one.refresh().state for one in (job, child, expiring, orphan)]
     assert states == ["done", "done", "failed", "cancelled"]
     assert (newer.kept, newer.dropped) == ({"job"}, set())
 
 
-def test_in_limits_and_dependencies(cron, clock, newer):
+def test_in_limits_and_dependencies(local_cron, clock, newer):
     @task(rate=(2, 60))
     def rated(): ...
 
     rated.enqueue()
-    cron.run_due()
+    local_cron.run_due()
     rated.using(after=rated.enqueue()).enqueue()
     newer.mark("limit", "after")
-    assert cron.run_due() == 1
+    assert local_cron.run_due() == 1
     assert (newer.kept, newer.dropped) == ({"limit", "after"}, set())
 
 
-def test_in_a_unique_key_that_outlasts_its_job(cron, newer):
+def test_in_a_unique_key_that_outlasts_its_job(local_cron, newer):
     @task(unique_for=60)
     def work(): ...
 
     work.using(unique="k").enqueue()
     newer.mark("unique")
-    cron.run_due()
+    local_cron.run_due()
     assert (newer.kept, newer.dropped) == ({"unique"}, set())
 
 
-def test_in_a_schedule(cron, newer):
+def test_in_a_schedule(local_cron, newer):
     recurring("hourly", name="s")(lambda: None)
-    harness = Harness(cron)
+    harness = Harness(local_cron)
     harness.advance(1)
     newer.mark("schedule")
     harness.advance(3600)
-    schedules.run_now(cron.runtime, "schedule:s")
+    schedules.run_now(local_cron.runtime, "schedule:s")
     for paused in True, False:
-        schedules.set_paused(cron.runtime, "schedule:s", paused)
+        schedules.set_paused(local_cron.runtime, "schedule:s", paused)
     assert (newer.kept, newer.dropped) == ({"schedule"}, set())
 
 
-def test_in_an_event(cron, clock, newer):
+def test_in_an_event(local_cron, clock, newer):
     add_action("h", lambda: None)
-    cron.schedule_event(clock(), "hourly", "h")
+    local_cron.schedule_event(clock(), "hourly", "h")
     newer.mark("event")
-    cron.run_due()
+    local_cron.run_due()
     assert (newer.kept, newer.dropped) == ({"event"}, set())
-    cron.reschedule_event(clock() + 5, "hourly", "h")
+    local_cron.reschedule_event(clock() + 5, "hourly", "h")
     assert newer.dropped == set()

@@ -69,17 +69,17 @@ def test_a_missing_package_names_the_extra(local_cron, monkeypatch):
     assert "pseudocron[prometheus]" in response.get_data(as_text=True)
 
 
-def test_metrics_parse_and_hold_no_args(cron, clock):
+def test_metrics_parse_and_hold_no_args(local_cron, clock):
     name = 'odd "name" \\ é'
     hook = f"my_execute_task_{name}"
     on(hook, max_attempts=1)(lambda args: 1 / args["n"])
-    cron.add_tasks_to_queue(name, [{"n": n, "password": "hunter2"} for n in range(3)])
+    local_cron.add_tasks_to_queue(name, [{"n": n, "password": "hunter2"} for n in range(3)])
     clock.advance(3)
-    cron.run_due()
-    cron.add_tasks_to_queue(name, [1, 2], queue="slow")
-    cron.add_task_to_queue(name, delay=3600)
+    local_cron.run_due()
+    local_cron.add_tasks_to_queue(name, [1, 2], queue="slow")
+    local_cron.add_task_to_queue(name, delay=3600)
     clock.advance(42)
-    text = metrics(cron.runtime, bearer(token(cron))).get_data(as_text=True)
+    text = metrics(local_cron.runtime, bearer(token(local_cron))).get_data(as_text=True)
     expected = {
         ("pseudocron_jobs", "waiting"): 3,
         ("pseudocron_jobs", "failed"): 1,

@@ -62,29 +62,29 @@ def slow_job(local_cron):
     runner.join()
 
 
-def test_new_and_quiet_sites_are_healthy(cron, clock):
-    assert problems(cron) == {}
+def test_new_and_quiet_sites_are_healthy(local_cron, clock):
+    assert problems(local_cron) == {}
     handle("mail")
-    cron.add_task_to_queue("mail")
-    cron.add_task_to_queue("mail", delay=40 * 86_400)
-    cron.run_due()
+    local_cron.add_task_to_queue("mail")
+    local_cron.add_task_to_queue("mail", delay=40 * 86_400)
+    local_cron.run_due()
     clock.advance(30 * 86_400)
-    assert check(cron.runtime).ok
-    assert problems(cron) == {}
-    assert "30 days ago" in finding(cron, "runner").message
+    assert check(local_cron.runtime).ok
+    assert problems(local_cron) == {}
+    assert "30 days ago" in finding(local_cron, "runner").message
 
 
-def test_a_stall_is_an_error_until_the_work_runs(cron, clock):
+def test_a_stall_is_an_error_until_the_work_runs(local_cron, clock):
     handle("mail")
-    cron.add_task_to_queue("mail")
+    local_cron.add_task_to_queue("mail")
     clock.advance(599)
-    assert problems(cron) == {}
+    assert problems(local_cron) == {}
     clock.advance(1)
-    health = check(cron.runtime)
+    health = check(local_cron.runtime)
     assert not health.ok
     assert health.summary == "Nothing is running mail, due 10 minutes ago."
-    cron.run_due()
-    assert problems(cron) == {}
+    local_cron.run_due()
+    assert problems(local_cron) == {}
 
 
 def test_everything_that_waits_for_a_person_is_a_warning_and_nothing_is_written(cron, monkeypatch):
@@ -231,13 +231,13 @@ def test_a_schedule_that_does_not_tick_is_an_error_unless_paused(local_cron, clo
     assert problems(local_cron) == {"pauses": "warning"}
 
 
-def test_an_unhandled_hook_degrades_after_ten_minutes(cron, clock):
+def test_an_unhandled_hook_degrades_after_ten_minutes(local_cron, clock):
     handle("send_email")
-    cron.add_task_to_queue("send_emial")
-    assert problems(cron) == {"unhandled": "warning"}
-    assert "send_email" in finding(cron, "unhandled").advice
+    local_cron.add_task_to_queue("send_emial")
+    assert problems(local_cron) == {"unhandled": "warning"}
+    assert "send_email" in finding(local_cron, "unhandled").advice
     clock.advance(600)
-    assert problems(cron) == {"unhandled": "error"}
+    assert problems(local_cron) == {"unhandled": "error"}
 
 
 def test_a_producer_does_not_degrade(sqlite_address, clock):
@@ -294,7 +294,7 @@ def test_the_consumers_last_word_is_reported(sqlite_address, clock):
 
 
 @pytest.mark.parametrize("ending", ["fails", "is cancelled"])
-def test_a_job_that_waits_for_one_that_ended_badly_is_seen(cron, ending):
+def test_a_job_that_waits_for_one_that_ended_badly_is_seen(local_cron, ending):
     mended = []
 
     @task
@@ -304,17 +304,17 @@ def test_a_job_that_waits_for_one_that_ended_badly_is_seen(cron, ending):
 
     parent = fetch.enqueue()
     children = task(name="merge")(lambda: None).using(after=parent).enqueue_many([{}] * 3)
-    assert finding(cron, "dependants") is None
+    assert finding(local_cron, "dependants") is None
     if ending == "is cancelled":
         parent.cancel()
-    cron.run_due()
+    local_cron.run_due()
     children[0].cancel()
-    found = finding(cron, "dependants")
+    found = finding(local_cron, "dependants")
     assert found.message.startswith("2 jobs (merge) cannot run")
     assert (found.level, found.page) == ("warning", f"job?id={parent.id}")
     mended.append(True)
     parent.retry()
-    assert finding(cron, "dependants") is None
+    assert finding(local_cron, "dependants") is None
 
 
 def test_a_job_that_runs_on_a_failure_is_not_stranded_by_it(local_cron):

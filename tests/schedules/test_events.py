@@ -12,17 +12,17 @@ from pseudocron.testing import Harness
 from tests.support.waiting import wait_for
 
 
-def test_a_late_event_keeps_its_phase_and_merges_missed_ticks(cron, clock, ran):
+def test_a_late_event_keeps_its_phase_and_merges_missed_ticks(local_cron, clock, ran):
     add_action("h", lambda *args: ran.append((args, current_job().due_at.timestamp())))
     start = clock()
-    cron.schedule_event(start + 3600, "hourly", "h", ["a", 2])
+    local_cron.schedule_event(start + 3600, "hourly", "h", ["a", 2])
     for hour in (1, 2, 14 * 24):
         clock.set(start + hour * 3600 + 40)
-        assert (cron.run_due(), cron.run_due()) == (1, 0)
-        assert cron.next_scheduled("h", ["a", 2]) == start + (hour + 1) * 3600
+        assert (local_cron.run_due(), local_cron.run_due()) == (1, 0)
+        assert local_cron.next_scheduled("h", ["a", 2]) == start + (hour + 1) * 3600
     assert ran == [(("a", 2), start + hour * 3600) for hour in (1, 2, 3)]
     clock.set(start + 3600)
-    assert cron.run_due() == 0
+    assert local_cron.run_due() == 0
 
 
 def test_an_event_cancelled_while_others_drain_does_not_run(cron, address, clock, ran):
@@ -40,12 +40,12 @@ def test_an_event_cancelled_while_others_drain_does_not_run(cron, address, clock
     assert not cron.find_jobs(state=["waiting", "running", "failed"])
 
 
-def test_a_handler_can_unschedule_itself(cron, clock):
-    add_action("h", lambda: cron.clear_scheduled_hook("h"))
-    cron.schedule_event(clock(), "hourly", "h")
-    assert cron.run_due() == 1
-    assert cron.find_jobs(name="h", state="done")[0].result == 1
-    assert Harness(cron).advance(7200) == 0
+def test_a_handler_can_unschedule_itself(local_cron, clock):
+    add_action("h", lambda: local_cron.clear_scheduled_hook("h"))
+    local_cron.schedule_event(clock(), "hourly", "h")
+    assert local_cron.run_due() == 1
+    assert local_cron.find_jobs(name="h", state="done")[0].result == 1
+    assert Harness(local_cron).advance(7200) == 0
 
 
 def test_a_single_event_can_schedule_its_successor_within_ten_minutes(cron, clock, ran):
@@ -64,22 +64,22 @@ def test_a_handler_that_reschedules_itself_leaves_one_event(local_cron, clock):
     assert local_cron.clear_scheduled_hook("h") == 1
 
 
-def test_a_slow_recurring_event_neither_overlaps_nor_piles_up(cron, clock, ran, working):
+def test_a_slow_recurring_event_neither_overlaps_nor_piles_up(local_cron, clock, ran, working):
     release = threading.Event()
     add_action("h", lambda: ran.append(clock()) or release.wait(30))
     start = clock()
-    cron.schedule_event(start, "every_minute", "h")
-    with working(cron):
+    local_cron.schedule_event(start, "every_minute", "h")
+    with working(local_cron):
         wait_for(lambda: ran)
         for minute in (1, 2, 3):
             clock.advance(60)
-            cron.runtime.notifier.notify()
-            wait_for(lambda due=start + 60 * minute + 60: cron.next_scheduled("h") == due)
+            local_cron.runtime.notifier.notify()
+            wait_for(lambda due=start + 60 * minute + 60: local_cron.next_scheduled("h") == due)
         release.set()
-        wait_for(lambda: cron.find_jobs(state="done"))
+        wait_for(lambda: local_cron.find_jobs(state="done"))
     assert ran == [start]
-    assert cron.run_due() == 0
-    assert Harness(cron).advance(60) == 1
+    assert local_cron.run_due() == 0
+    assert Harness(local_cron).advance(60) == 1
 
 
 def test_a_failing_event_is_retried_until_its_next_tick(local_cron, clock, ran):

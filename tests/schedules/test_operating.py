@@ -25,25 +25,25 @@ def test_a_paused_schedule_lets_its_ticks_pass(deploy, clock, ran):
     assert [harness.drain(), harness.advance(0.5 * HOUR)] == [0, 1]
 
 
-def test_a_paused_hook_holds_one_run_back(cron, ran):
+def test_a_paused_hook_holds_one_run_back(local_cron, ran):
     recurring("hourly", name="s")(lambda: ran.append(1))
-    harness = Harness(cron)
-    cron.pause("s")
+    harness = Harness(local_cron)
+    local_cron.pause("s")
     assert [harness.advance(HOUR) for _ in range(4)] == [0] * 4
-    assert (len(cron.find_jobs()), cron.spawn_cron()) == (1, False)
-    cron.resume("s")
+    assert (len(local_cron.find_jobs()), local_cron.spawn_cron()) == (1, False)
+    local_cron.resume("s")
     assert [harness.drain(), harness.advance(HOUR)] == [1, 1]
 
 
-def test_run_now_does_not_move_the_schedule(cron, clock, ran):
+def test_run_now_does_not_move_the_schedule(local_cron, clock, ran):
     recurring("hourly", name="s")(lambda: ran.append(clock() - start))
-    start, harness = clock(), Harness(cron)
+    start, harness = clock(), Harness(local_cron)
     harness.advance(100)
-    schedules.run_now(cron.runtime, "schedule:s")
+    schedules.run_now(local_cron.runtime, "schedule:s")
     with pytest.raises(WrongState, match="already waiting or running"):
-        schedules.run_now(cron.runtime, "schedule:s")
+        schedules.run_now(local_cron.runtime, "schedule:s")
     with pytest.raises(InvalidInput, match="no schedule 'other'"):
-        schedules.run_now(cron.runtime, "schedule:other")
+        schedules.run_now(local_cron.runtime, "schedule:other")
     harness.drain()
     harness.advance(HOUR - 100)
     assert ran == [100, HOUR]
@@ -64,16 +64,16 @@ def test_only_an_orphan_can_be_forgotten_and_its_waiting_run_goes_with_it(deploy
 
 
 @pytest.fixture
-def version(address, clock, tmp_path, ran):
+def version(sqlite_address, clock, tmp_path, ran):
     """Start one more instance on the same store, with its own definition of one schedule."""
     add_action("h", ran.append)
 
     def start(label, when, hook="h"):
         path = tmp_path / f"{label}.toml"
         path.write_text(f'[[schedules]]\nname = "s"\nhook = "{hook}"\nwhen = "{when}"\nargs = ["{label}"]')
-        cron = PseudoCron(clock=clock, config_file=path, **address.settings)
-        cron.run_due()
-        return cron
+        local_cron = PseudoCron(clock=clock, config_file=path, **sqlite_address.settings)
+        local_cron.run_due()
+        return local_cron
 
     return start
 

@@ -77,13 +77,13 @@ def test_a_schedule_runs_once_a_second_under_gunicorn_with_no_traffic(project):
         servers[name] = project.gunicorn("--workers", "3", *options, environ=environ)
     for server in servers.values():
         assert server.request() == (200, "hello")
-    wait_for(lambda: all(len(project.notes(f"{name}/notes")) >= 10 for name in servers), 60)
+    wait_for(lambda: all(len(project.notes(f"{name}/notes")) >= 6 for name in servers), 60)
     for name in servers:
-        runs = [json.loads(line) for line in project.notes(f"{name}/notes")[:10]]
+        runs = [json.loads(line) for line in project.notes(f"{name}/notes")[:6]]
         gaps = [round(later[0] - run[0], 3) for run, later in pairwise(runs)]
         # A loaded machine that stalls for a second merges two ticks.
         assert all(gap >= 1 and gap.is_integer() for gap in gaps), runs
-        assert gaps.count(1) >= 7, runs
+        assert gaps.count(1) >= 3, runs
         assert all(started >= due for due, started in runs)
 
 

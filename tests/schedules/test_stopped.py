@@ -26,26 +26,26 @@ def failing_once(ran, during=lambda: None, error=OSError):
     return handler
 
 
-def test_a_paused_schedules_failed_run_is_not_retried(cron, ran):
+def test_a_paused_schedules_failed_run_is_not_retried(local_cron, ran):
     recurring("hourly", name="s", backoff=60)(failing_once(ran))
-    harness = Harness(cron)
+    harness = Harness(local_cron)
     assert harness.advance(HOUR) == 1
-    schedules.set_paused(cron.runtime, "schedule:s", True)
+    schedules.set_paused(local_cron.runtime, "schedule:s", True)
     assert [harness.advance(60), harness.advance(HOUR)] == [0, 0]
-    assert [job.state for job in cron.find_jobs()] == ["cancelled"]
-    schedules.set_paused(cron.runtime, "schedule:s", False)
+    assert [job.state for job in local_cron.find_jobs()] == ["cancelled"]
+    schedules.set_paused(local_cron.runtime, "schedule:s", False)
     assert harness.advance(HOUR) == 1
 
 
 @pytest.mark.parametrize("error", [OSError, Retry])
-def test_a_run_that_was_going_at_the_pause_is_not_retried(cron, ran, error):
+def test_a_run_that_was_going_at_the_pause_is_not_retried(local_cron, ran, error):
     def pause():
-        schedules.set_paused(cron.runtime, "schedule:s", True)
+        schedules.set_paused(local_cron.runtime, "schedule:s", True)
 
     recurring("hourly", name="s", backoff=60)(failing_once(ran, pause, error))
-    harness = Harness(cron)
+    harness = Harness(local_cron)
     assert [harness.advance(HOUR), harness.advance(60), harness.advance(HOUR)] == [1, 0, 0]
-    (job,) = cron.find_jobs()
+    (job,) = local_cron.find_jobs()
     assert job.state == "failed"
     job.retry()  # a person may still ask for it
     assert (harness.drain(), job.refresh().state) == (1, "done")
@@ -177,19 +177,19 @@ REMOVALS = {
 
 
 @pytest.mark.parametrize("removal", REMOVALS)
-def test_a_deleted_events_failed_run_is_not_retried(cron, clock, ran, removal):
+def test_a_deleted_events_failed_run_is_not_retried(local_cron, clock, ran, removal):
     add_action("h", failing_once(ran), backoff=60)
-    cron.schedule_event(clock(), "hourly", "h")
-    harness = Harness(cron)
+    local_cron.schedule_event(clock(), "hourly", "h")
+    harness = Harness(local_cron)
     assert harness.drain() == 1
-    assert REMOVALS[removal](cron)
+    assert REMOVALS[removal](local_cron)
     assert [harness.advance(60), harness.advance(HOUR)] == [0, 0]
 
 
-def test_a_run_that_deleted_its_own_event_is_not_retried(cron, clock, ran):
-    add_action("h", failing_once(ran, lambda: cron.clear_scheduled_hook("h")), backoff=60)
-    cron.schedule_event(clock(), "hourly", "h")
-    harness = Harness(cron)
+def test_a_run_that_deleted_its_own_event_is_not_retried(local_cron, clock, ran):
+    add_action("h", failing_once(ran, lambda: local_cron.clear_scheduled_hook("h")), backoff=60)
+    local_cron.schedule_event(clock(), "hourly", "h")
+    harness = Harness(local_cron)
     assert [harness.drain(), harness.advance(60), harness.advance(HOUR)] == [1, 0, 0]
 
 
@@ -203,28 +203,32 @@ def test_a_run_whose_event_was_moved_and_then_deleted_is_not_retried(local_cron,
     assert harness.advance(60) == 0
 
 
-def test_an_app_that_only_produces_cannot_delete_anothers_schedule(cron, address, clock, ran, monkeypatch):
+def test_an_app_that_only_produces_cannot_delete_anothers_schedule(
+    local_cron, sqlite_address, clock, ran, monkeypatch
+):
     recurring("hourly", name="s")(lambda: ran.append(1))
-    harness = Harness(cron)
+    harness = Harness(local_cron)
     harness.advance(1)
     with monkeypatch.context() as elsewhere:
         elsewhere.setattr(registry, "schedules", {})
         elsewhere.setattr(registry, "handlers", {})
-        producer = PseudoCron(produce_only=True, clock=clock, **address.settings)
+        producer = PseudoCron(produce_only=True, clock=clock, **sqlite_address.settings)
         assert [item.orphaned for item in list_schedules(producer)] == [False]
         with pytest.raises(WrongState, match="produce_only"):
             schedules.delete(producer.runtime, "schedule:s")
     assert harness.advance(HOUR - 1) == 1
 
 
-def test_a_live_schedule_that_another_app_deletes_loses_no_run(cron, address, clock, ran, monkeypatch):
+def test_a_live_schedule_that_another_app_deletes_loses_no_run(
+    local_cron, sqlite_address, clock, ran, monkeypatch
+):
     recurring("hourly", name="s")(lambda: ran.append(1))
-    harness = Harness(cron)
+    harness = Harness(local_cron)
     harness.advance(1)
     with monkeypatch.context() as elsewhere:
         elsewhere.setattr(registry, "schedules", {})
         elsewhere.setattr(registry, "handlers", {})
-        schedules.delete(PseudoCron(clock=clock, **address.settings).runtime, "schedule:s")
+        schedules.delete(PseudoCron(clock=clock, **sqlite_address.settings).runtime, "schedule:s")
     assert [harness.advance(HOUR - 1), harness.advance(HOUR)] == [1, 1]
 
 

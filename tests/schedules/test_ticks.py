@@ -31,12 +31,12 @@ def next_at(cron):
     return schedule.next_at and schedule.next_at.timestamp()
 
 
-def test_an_hourly_job_that_starts_late_keeps_its_phase(cron, clock, ran):
+def test_an_hourly_job_that_starts_late_keeps_its_phase(local_cron, clock, ran):
     start = clock()
-    declare(cron, "hourly", ran)
+    declare(local_cron, "hourly", ran)
     for hour in range(1, 25):
         clock.set(start + hour * HOUR + 40)
-        assert cron.run_due() == 1
+        assert local_cron.run_due() == 1
     assert ran == [start + hour * HOUR for hour in range(1, 25)]
 
 
@@ -82,17 +82,17 @@ def test_a_removed_schedule_stops_and_one_declared_again_catches_up_once(deploy,
     assert [one.orphaned for one in list_schedules(cron)] == [False]
 
 
-def test_a_failed_run_is_retried_until_the_next_tick_and_tomorrow_still_runs(cron, clock, ran):
+def test_a_failed_run_is_retried_until_the_next_tick_and_tomorrow_still_runs(local_cron, clock, ran):
     @recurring("daily", backoff=10 * HOUR)
     def fails():
         ran.append((current_job().attempt, current_job().due_at.timestamp() - start))
         raise ValueError("no")
 
-    start, harness = clock(), Harness(cron)
+    start, harness = clock(), Harness(local_cron)
     for hours in (24, 10, 10, 4, 6):
         harness.advance(hours * HOUR)
     assert ran == [(1, DAY), (2, DAY), (3, DAY), (1, 2 * DAY)]
-    assert [len(cron.find_jobs(state=state)) for state in ("failed", "waiting")] == [1, 1]
+    assert [len(local_cron.find_jobs(state=state)) for state in ("failed", "waiting")] == [1, 1]
 
 
 def test_a_retry_left_over_from_downtime_gives_way_to_the_new_run(local_cron, ran):

@@ -58,6 +58,8 @@ class Project:
         self.folder = folder
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("PSEUDOCRON_")}
         self.environ = {**inherited, "PROJECT": str(folder), "PYTHONUNBUFFERED": "1", "HOME": str(folder)}
+        # A project's own pytest would spend half its time on these plugins of our development tools.
+        self.environ["PYTEST_ADDOPTS"] = "-p no:anyio -p no:faker -p no:hypothesispytest -p no:xdist"
         self._processes = []
 
     def write(self, name, source):

@@ -19,7 +19,7 @@ TIMED = ("schedule_event", "schedule_single_event", "unschedule_event")
 INTERVALS = {"every_minute": 60, "hourly": 3600, "daily": 86_400}
 
 
-def test_recorded_answers(cron, clock):
+def test_recorded_answers(local_cron, clock):
     now = clock()
     for number, sequence in enumerate(SEQUENCES, 1):
         for step in sequence:
@@ -28,11 +28,14 @@ def test_recorded_answers(cron, clock):
                 args[0] += now
             if call == "next_scheduled" and expected is not None:
                 expected += int(now)
-            answer = getattr(cron, call)(*args)
+            answer = getattr(local_cron, call)(*args)
             assert (answer, type(answer)) == (expected, type(expected)), f"line {number}: {step}"
-        cron.unschedule_hook("a")
-        cron.unschedule_hook("b")
-        assert list(cron.runtime.store.lanes("")) in ([], ["kept"])  # at most 256 records, for any events
+        local_cron.unschedule_hook("a")
+        local_cron.unschedule_hook("b")
+        assert list(local_cron.runtime.store.lanes("")) in (
+            [],
+            ["kept"],
+        )  # at most 256 records, for any events
 
 
 class Model:

@@ -32,20 +32,24 @@ def test_options(cron):
     assert [cron.delete_option("a"), cron.delete_option("a"), cron.get_option("a", 5)] == [True, False, 5]
 
 
-def test_the_queue_reads_as_an_option_and_cannot_be_written(cron, clock):
-    cron.add_task_to_queue("later", {"n": 1}, delay=60)
-    first = cron.add_task_to_queue("first")
-    cron.add_task_to_queue("urgent", [1], priority=-1)
-    cron.add_task_to_queue("cancelled").cancel()
-    cron.add_task_to_queue("child", after=[first], priority=1)
-    cron.schedule_single_event(clock(), "event")
-    assert cron.get_option("my_task_queue") == [
+def test_the_queue_reads_as_an_option_and_cannot_be_written(local_cron, clock):
+    local_cron.add_task_to_queue("later", {"n": 1}, delay=60)
+    first = local_cron.add_task_to_queue("first")
+    local_cron.add_task_to_queue("urgent", [1], priority=-1)
+    local_cron.add_task_to_queue("cancelled").cancel()
+    local_cron.add_task_to_queue("child", after=[first], priority=1)
+    local_cron.schedule_single_event(clock(), "event")
+    assert local_cron.get_option("my_task_queue") == [
         {"task_name": "urgent", "task_args": [1]},
         {"task_name": "first", "task_args": {}},
         {"task_name": "later", "task_args": {"n": 1}},
         {"task_name": "child", "task_args": {}},
     ]
-    for write in (cron.add_option, cron.update_option, lambda name, _: cron.delete_option(name)):
+    for write in (
+        local_cron.add_option,
+        local_cron.update_option,
+        lambda name, _: local_cron.delete_option(name),
+    ):
         with pytest.raises(InvalidInput, match="add_task_to_queue"):
             write("my_task_queue", [])
 
@@ -111,19 +115,19 @@ def test_a_job_cannot_free_the_lock_of_an_earlier_job_on_its_thread(local_cron):
     assert [local_cron.get_job(job.id).result for job in jobs] == [True, False]
 
 
-def test_a_lock_renews_itself_until_its_block_ends(cron, clock):
+def test_a_lock_renews_itself_until_its_block_ends(local_cron, clock):
     def expiry():
-        return cron.runtime.store.lanes(lanes.EXPIRING)[lanes.EXPIRING] / 1e6
+        return local_cron.runtime.store.lanes(lanes.EXPIRING)[lanes.EXPIRING] / 1e6
 
-    with pytest.raises(ZeroDivisionError), cron.lock("a", 0.1875) as held:
+    with pytest.raises(ZeroDivisionError), local_cron.lock("a", 0.1875) as held:
         for _ in range(3):
             clock.advance(0.125)
             wait_for(lambda: expiry() == clock() + 0.1875)
-        with pytest.raises(LockUnavailable, match="'a'"), cron.lock("a", wait=0):
+        with pytest.raises(LockUnavailable, match="'a'"), local_cron.lock("a", wait=0):
             pass
         raise ZeroDivisionError
     assert not held.lost
-    assert cron.acquire_lock("a")
+    assert local_cron.acquire_lock("a")
 
 
 def test_a_lock_that_ran_out_says_so_and_leaves_the_next_owner_alone(local_cron, clock, caplog):

@@ -35,12 +35,12 @@ def test_a_long_job_and_a_long_quiet_outlast_a_short_heartbeat(rabbit, caplog):
 
     cron = rabbit.cron(broker=f"{rabbit.url}?heartbeat=2", trigger="thread")
     cron.start()
-    cron.publish_task("sleep", 10)
+    cron.publish_task("sleep", 7)  # the server hangs up after three silent periods at most
     wait_for(lambda: runs)
     assert cron.find_jobs()[0].wait(60).state == "done"
     cron.publish_task("sleep", 0)
     wait_for(lambda: 0 in runs)
-    assert runs == [10, 0]
+    assert runs == [7, 0]
     assert status.latest(cron.runtime.store, "broker").facts == {"error": ""}
     assert "Cannot consume" not in caplog.text
 

@@ -13,6 +13,7 @@ import pytest
 from flask import Flask
 from sqlalchemy import Engine, event
 
+from pseudocron import PseudoCron
 from tests.support.waiting import wait_for
 
 
@@ -59,7 +60,8 @@ def test_an_order_is_placed_once_though_the_only_worker_is_killed(demo_project):
 
 @pytest.mark.parametrize("successor", ["site", "worker"])
 def test_an_order_carries_on_once_the_site_has_left_its_port(demo_project, successor):
-    demo_project.python("import app; app.cron.pause('forward_order')")
+    cron = PseudoCron(store=f"sqlite:///{demo_project.folder}/pseudocron/store.db", produce_only=True)
+    cron.pause("forward_order")
     first = demo_project.gunicorn(app="app:app")
     assert first.request("/orders", b"item=Teapot")[0] == 303
     if successor == "site":
@@ -70,7 +72,7 @@ def test_an_order_carries_on_once_the_site_has_left_its_port(demo_project, succe
         second.request()
     else:
         demo_project.start("python", "-m", "pseudocron", "--app", "app:app", "worker")
-    demo_project.python("import app; app.cron.resume('forward_order')")
+    cron.resume("forward_order")
     wait_for(lambda: len(bookings(demo_project)) > 1, timeout=60)
     assert bookings(demo_project) == [("orders", "Teapot"), ("payments", "order 1")]
 

@@ -9,6 +9,7 @@ from werkzeug.serving import make_server
 from pseudocron import NeedsReview, PseudoCron, recurring, task
 from pseudocron.testing import Harness
 from pseudocron.web import tokens
+from tests.support.browser import chromium
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.timeout(240)
@@ -44,6 +45,21 @@ def refund():
 def digest():
     note("digest")
 """
+
+
+@pytest.fixture(scope="module")
+def context():
+    with chromium() as browser:
+        yield browser.new_context(timezone_id="Asia/Tokyo", locale="en-GB")
+
+
+@pytest.fixture
+def page(context):
+    """A new tab, which is much quicker to open than a new context."""
+    with context.new_page() as tab:
+        yield tab
+    context.clear_cookies()
+    context.set_offline(False)
 
 
 def test_an_operators_round(sqlite_address, project, page):

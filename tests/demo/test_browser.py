@@ -1,13 +1,12 @@
 """Chromium against the demo. No job runs, so what is queued is what the forms asked for."""
 
-import shutil
 import threading
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from werkzeug.serving import make_server
 
-from tests.support.needs import give_up
+from tests.support.browser import chromium
 
 FORMS = {
     "mail": {"to": "r&d@example.com", "subject": "2+2=?", "body": "Four"},
@@ -20,14 +19,8 @@ REPEATED = "That was received already"
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (chromium := shutil.which("chromium")):
-        give_up("chromium is not installed")
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        options = ["--no-sandbox", "--disable-background-networking"]
-        browser = playwright.chromium.launch(executable_path=chromium, args=options, timeout=90_000)
-        yield browser
-        browser.close()
+    with chromium() as found:
+        yield found
 
 
 @pytest.fixture

@@ -48,18 +48,15 @@ def digest():
 
 
 @pytest.fixture(scope="module")
-def context():
-    with chromium() as browser:
-        yield browser.new_context(timezone_id="Asia/Tokyo", locale="en-GB")
+def browser():
+    with chromium() as found:
+        yield found
 
 
 @pytest.fixture
-def page(context):
-    """A new tab, which is much quicker to open than a new context."""
-    with context.new_page() as tab:
-        yield tab
-    context.clear_cookies()
-    context.set_offline(False)
+def page(browser):
+    with browser.new_context(timezone_id="Asia/Tokyo", locale="en-GB") as context:
+        yield context.new_page()
 
 
 def test_an_operators_round(sqlite_address, project, page):

@@ -115,7 +115,9 @@ def test_in_transaction_counts_only_this_threads_own_blocks(site):
 
 
 def test_in_transaction_is_false_where_django_is_only_imported(project):
-    code = "import django.db; from pseudocron.frameworks.django import in_transaction; print(in_transaction())"
+    code = (
+        "import django.db; from pseudocron.frameworks.django import in_transaction; print(in_transaction())"
+    )
     assert project.python(code) == "False\n"
 
 

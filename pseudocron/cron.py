@@ -1,4 +1,4 @@
-"""PseudoCron: wires the parts together."""
+"""`PseudoCron`, which gives an app its runtime and puts the middleware in front of it."""
 
 import inspect
 import logging
@@ -36,8 +36,8 @@ if TYPE_CHECKING:
     from flask import Flask
 
 
-def _behind(app: object, wanted: Callable[[object], bool]) -> Any:
-    """Middleware such as ProxyFix hides the framework's app, but by convention keeps what it wraps."""
+def _find_wrapped(app: object, wanted: Callable[[object], bool]) -> Any:
+    """The app that is `wanted` inside middleware such as ProxyFix, which keeps what it wraps. Or None."""
     for _ in range(20):
         if wanted(app):
             return app
@@ -56,8 +56,8 @@ def _belongs_to_django(keywords: dict[str, Any]) -> bool:
     return bool(apps) and (not apps.ready or not keywords)
 
 
-def _replace(early: Runtime, runtime: Runtime) -> None:
-    """`early` served the instance until it had an app."""
+def _retire_early_runtime(early: Runtime, runtime: Runtime) -> None:
+    """Close the runtime that served an instance until `init_app`, and warn if it used another store."""
     context.unregister(early)
     if early.store_in_use and early.location != runtime.location:
         message = (
@@ -69,7 +69,7 @@ def _replace(early: Runtime, runtime: Runtime) -> None:
 
 
 def _note_setup(*, another_app: bool = True) -> None:
-    """From the second app on, what a factory registers again replaces its earlier self."""
+    """Count this set-up. At the second app, drop the callbacks that its factory has registered twice."""
     if origins.note_setup(another_app=another_app):
         registry.settle()
         actions.settle()
@@ -89,7 +89,8 @@ def _settings(keywords: dict[str, Any], app: "Flask | None") -> Settings:
 class PseudoCron(StoreMethods, Wrapper):
     """Background jobs for a Flask app, a Django project, any WSGI or ASGI app, or with no app for a script.
 
-    The keywords are settings. Every function that acts on a store is also a method.
+    The keywords are settings, and win over the app's config, the environment and pseudocron.toml. A bad one
+    raises `SettingsError`. Every function that acts on a store is also a method.
     """
 
     __slots__ = ("_entry",)
@@ -134,21 +135,22 @@ class PseudoCron(StoreMethods, Wrapper):
 
     def _runtime_behind(self, app: object) -> Runtime:
         """For an app that is wrapped where the server loads it."""
-        flask = _behind(app, is_flask)
+        flask = _find_wrapped(app, is_flask)
         if flask is None and context.django_apps():
             self._latest = self._join_django(serves=True)
             return self._latest
         return self._adopt(flask)
 
     def _asgi_runtime(self, app: object) -> Runtime:
-        quart = _behind(app, is_quart)
+        quart = _find_wrapped(app, is_quart)
         if runtime_of(quart or app):
             raise InvalidInput("This app already has a PseudoCron")
-        if not quart and (context.django_apps() or _behind(app, is_flask)):
+        if not quart and (context.django_apps() or _find_wrapped(app, is_flask)):
             runtime = self._runtime_behind(app)
             runtime.is_django_asgi = not runtime.app
             return runtime
-        # Keywords are where these apps name production's addresses, so tests do not inherit those.
+        # An ASGI app has no test config, so its keywords name the real store and broker. Tests must not
+        # use those.
         others = {name: value for name, value in self._keywords.items() if name not in ("store", "broker")}
         for_tests = _settings(others, quart)
         settings = replace(
@@ -193,13 +195,16 @@ class PseudoCron(StoreMethods, Wrapper):
         # An instance that was made with a store has been counted already, as a script's.
         _note_setup(another_app=not (early and self._keywords.get("store")))
         for one in early:
-            _replace(one, runtime)
-        self._latest = runtime  # and no others, so that the apps of finished tests can be collected
+            _retire_early_runtime(one, runtime)
+        self._latest = runtime  # only the latest is kept, so that the apps of finished tests can be collected
         context.register(runtime)
 
     @property
     def runtime(self) -> Runtime:
-        """The state behind the current app or job if that is one of ours, and else behind our latest app."""
+        """The current app's or job's runtime if this instance serves it, else that of its latest app.
+
+        For pseudocron's own use.
+        """
         runtime = context.runtime_in_use()
         return runtime if runtime and runtime.owner is self else self._latest
 
@@ -256,5 +261,5 @@ class PseudoCron(StoreMethods, Wrapper):
     current_job = staticmethod(current_job)
 
 
-# Calling an instance calls what is in its slot. A method that did so would cost each request a frame.
+# This makes `cron(...)` call `cron._entry` directly. A `__call__` method would add a frame to each request.
 PseudoCron.__call__ = vars(PseudoCron)["_entry"]  # type: ignore[method-assign]

@@ -19,9 +19,13 @@ job_logger = logging.getLogger("pseudocron.job")
 
 
 class JobFields(logging.Filter):
-    """Add this to a handler to give every record `job_id`, `hook` and `attempt` (None outside a job)."""
+    """A logging filter that gives every record `job_id`, `hook` and `attempt` (None outside a job).
+
+    Add it to a handler: `handler.addFilter(JobFields())`.
+    """
 
     def filter(self, record: logging.LogRecord) -> bool:
+        """Add the fields that the record lacks. No record is dropped."""
         run = running.get()
         for name, value in (run.log_fields if run else dict.fromkeys(("job_id", "hook", "attempt"))).items():
             record.__dict__.setdefault(name, value)
@@ -82,7 +86,8 @@ class Log:
     def _app_handlers(self, source: logging.Logger, level: int) -> list[logging.Handler]:
         if not (app := self._app):
             return []
-        # The first use of `app.logger` fixes its level and handler, so it must not be a notice at start.
+        # Flask configures `app.logger` at its first use. A notice at start must not cause that, since the
+        # app may not have set up its logging yet.
         serious = level >= (logging.WARNING if source is job_logger else logging.ERROR)
         theirs = app.logger if serious or app.debug else logging.getLogger(app.name)
         has_level = source.level or logger.level
@@ -94,7 +99,7 @@ class Log:
         return [handler for one in loggers for handler in one.handlers]
 
     def guard(self, doing: str, work: Callable[[], Result]) -> Result | None:
-        """For work that has no caller to raise to. Returns None if it failed."""
+        """Call `work` where there is no caller to raise to. If it fails, log that and return None."""
         try:
             return work()
         except StoreError as error:
@@ -104,7 +109,7 @@ class Log:
         return None
 
     def clean_up_failed(self, error: BaseException) -> None:
-        """This goes no further than the log: the handler has run, and must not run again for it."""
+        """Log an error from the app's teardown. The handler has run, so the job must not be retried for it."""
         message = "The app's clean-up around a job raised. The job's outcome is not affected"
         self.seldom(f"teardown {type(error).__name__}", logging.ERROR, message, error=error)
 

@@ -48,7 +48,10 @@ def _has_args(job: Job, args: Any, *, strict: bool) -> bool:
 
 
 class Clock:
-    """A clock that stands still until it is moved. Use it as `PseudoCron(clock=...)`."""
+    """A clock that stands still until it is moved. Use it as `PseudoCron(clock=...)`.
+
+    `start` is Unix seconds or an aware datetime, by default the next whole second.
+    """
 
     def __init__(self, start: Time | None = None) -> None:
         self._now = int(time.time() + 1) * SECOND if start is None else to_time(start, "start")
@@ -58,17 +61,23 @@ class Clock:
 
     @property
     def now(self) -> datetime:
+        """The time that it shows, in UTC."""
         return to_datetime(self._now)
 
     def advance(self, span: Span) -> None:
+        """Move forward by seconds or a timedelta. This runs no jobs; `Harness.advance` does."""
         self._now += to_span(span, "span")
 
     def set(self, when: Time) -> None:
+        """Move to a time, also an earlier one: Unix seconds or an aware datetime."""
         self._now = to_time(when, "when")
 
 
 class Harness:
-    """A test's view of one app's queue. Without a target, it follows the current instance."""
+    """Lets a test look at an app's jobs, run them, and move its clock.
+
+    `target` is a PseudoCron or its app. Without one, it follows the current instance.
+    """
 
     def __init__(self, target: "PseudoCron | Flask | ASGIApplication | None" = None) -> None:
         self._target = target
@@ -91,7 +100,7 @@ class Harness:
         return runtime.clock
 
     def advance(self, span: Span) -> int:
-        """Move the clock forward, then drain."""
+        """Move the clock forward by seconds or a timedelta, then `drain`. Returns how many attempts ran."""
         self.clock.advance(span)
         return self.drain()
 
@@ -133,7 +142,7 @@ class Harness:
     def assert_enqueued(
         self, name: Named, args: object = _ANY, *, count: int = 1, **attributes: object
     ) -> list[Job]:
-        """Check that exactly `count` such jobs are waiting, and return them."""
+        """Return the jobs that `enqueued` finds. Raises `AssertionError` unless there are `count` of them."""
         __tracebackhide__ = True
         found = self.enqueued(name, args, **attributes)
         if len(found) != count:
@@ -146,5 +155,6 @@ class Harness:
         return found
 
     def assert_not_enqueued(self, name: Named, args: object = _ANY, **attributes: object) -> None:
+        """Raise `AssertionError` if `enqueued` finds such a job."""
         __tracebackhide__ = True
         self.assert_enqueued(name, args, count=0, **attributes)

@@ -1,10 +1,9 @@
-"""An operator's actions on jobs, and a true account of what each did.
+"""An operator's actions on jobs, such as retry or cancel, and the report of what each did.
 
-An action on all the jobs that match a filter, carried out over as many requests as it takes.
-
-The jobs are first listed in the store, each with its version, and the operator confirms that list. Each
-part of it is then acted on in one write with the running totals. So a job that arrives or changes later is
-left alone, and requests that overlap neither repeat a job nor miscount.
+`act` takes chosen jobs. A `Bulk` takes all that match a filter, over as many requests as that needs: `begin`
+and `list_more` store the list of jobs with their versions, the operator confirms it, and `carry_out` acts on
+it. Each part of the list is one write, together with the running totals. So a job that arrives or changes
+later is left alone, and requests that overlap neither repeat a job nor miscount.
 """
 
 import re
@@ -38,6 +37,9 @@ PER_WRITE = 200
 KEPT_REASONS = 20
 _VERSION = re.compile(r"[a-z]+-[0-9]{1,12}-[0-9]{1,12}(-[0-9a-f]{8})?")
 
+_BULK_LIFETIME = 86_400 * SECOND
+_SAMPLE_SIZE = 8
+
 
 class Report(msgspec.Struct):
     """What an action did to some jobs."""
@@ -45,7 +47,7 @@ class Report(msgspec.Struct):
     action: str
     done: int = 0
     stopping: int = 0  # running jobs, which a cancel can only ask to stop
-    held: dict[str, int] = {}  # by reason: how many of those that are done with cannot start yet
+    held: dict[str, int] = {}  # how many of the `done` jobs cannot start yet, by reason
     refused: int = 0
     reasons: list[str] = []  # of the first refusals
 
@@ -125,23 +127,21 @@ def act(
         found = search.get_jobs(runtime, ids)
         report.refuse([f"There is no job {job_id}" for job_id in ids if job_id not in found])
         wanted = {KEY + job_id: versions[job_id] for job_id in ids if job_id in found}
-        reasons = Reasons(runtime)  # first, since a runner may fill its threads with these very jobs
+        reasons = Reasons(runtime)  # before acting, or these very jobs could make the threads look full
         report.add(runtime, actions.apply_each(runtime, asked, wanted), reasons)
         progress(len(ids))
     return report
 
 
-LIFETIME = 86_400 * SECOND
-SAMPLE = 8
-
-
 class Bulk(msgspec.Struct):
+    """An action on all the jobs that match a filter, and how far it has come."""
+
     id: str
     where: Filter
     expires: int
     report: Report
     cursor: str | None = None
-    listed: bool = False  # the list is whole
+    listed: bool = False  # all matching jobs have been listed
     total: int = 0
     sample: list[str] = []  # ids of the first jobs
     parts: int = 0
@@ -153,47 +153,47 @@ class Bulk(msgspec.Struct):
         return self.listed and self.parts_done == self.parts
 
 
-def _key(bulk_id: str, part: int | None = None) -> str:
+def _bulk_key(bulk_id: str, part: int | None = None) -> str:
     return f"bulk:{bulk_id}" if part is None else f"bulk:{bulk_id}:{part}"
 
 
-def _load(transaction: Transaction, bulk_id: str, now: int) -> Bulk:
-    record = transaction.get(_key(bulk_id)) if re.fullmatch("[0-9a-f]{32}", bulk_id) else None
+def _load_bulk(transaction: Transaction, bulk_id: str, now: int) -> Bulk:
+    record = transaction.get(_bulk_key(bulk_id)) if re.fullmatch("[0-9a-f]{32}", bulk_id) else None
     if record is None or record.at <= now:
         raise WrongState("That list of jobs is more than a day old. Choose the jobs again")
     return msgspec.json.decode(record.body, type=Bulk)
 
 
-def _save(transaction: Transaction, bulk: Bulk) -> None:
-    transaction.get(_key(bulk.id))
-    transaction.put(_key(bulk.id), lanes.EXPIRING, bulk.expires, to_body(bulk))
+def _save_bulk(transaction: Transaction, bulk: Bulk) -> None:
+    transaction.get(_bulk_key(bulk.id))
+    transaction.put(_bulk_key(bulk.id), lanes.EXPIRING, bulk.expires, to_body(bulk))
 
 
 def get(runtime: Runtime, bulk_id: str) -> Bulk:
-    return _load(Transaction(runtime.store), bulk_id, runtime.now())
+    return _load_bulk(Transaction(runtime.store), bulk_id, runtime.now())
 
 
 def begin(runtime: Runtime, action: str, where: Filter, seconds: float) -> Bulk:
     """Start to list the jobs. Changes none of them."""
     where = where._replace(states=states_for(action, where.states))
-    bulk = Bulk(secrets.token_hex(16), where, runtime.now() + LIFETIME, Report(action))
-    transact(runtime.store, lambda transaction: _save(transaction, bulk))
+    bulk = Bulk(secrets.token_hex(16), where, runtime.now() + _BULK_LIFETIME, Report(action))
+    transact(runtime.store, lambda transaction: _save_bulk(transaction, bulk))
     return list_more(runtime, bulk.id, seconds)
 
 
 def list_more(runtime: Runtime, bulk_id: str, seconds: float) -> Bulk:
     def add_parts(transaction: Transaction) -> Bulk:
-        bulk = _load(transaction, bulk_id, runtime.now())
+        bulk = _load_bulk(transaction, bulk_id, runtime.now())
         if bulk.listed:
             return bulk
         page = jobs.find_within(runtime, bulk.where, 25 * PER_WRITE, bulk.cursor, seconds)
         for start in range(0, len(page), PER_WRITE):
             versions = {KEY + job.id: jobs.version(job) for job in page[start : start + PER_WRITE]}
-            transaction.put(_key(bulk_id, bulk.parts), lanes.EXPIRING, bulk.expires, to_body(versions))
+            transaction.put(_bulk_key(bulk_id, bulk.parts), lanes.EXPIRING, bulk.expires, to_body(versions))
             bulk.parts += 1
-        bulk.sample = (bulk.sample + [job.id for job in page])[:SAMPLE]
+        bulk.sample = (bulk.sample + [job.id for job in page])[:_SAMPLE_SIZE]
         bulk.total, bulk.cursor, bulk.listed = bulk.total + len(page), page.cursor, not page.cursor
-        _save(transaction, bulk)
+        _save_bulk(transaction, bulk)
         return bulk
 
     return transact(runtime.store, add_parts)
@@ -212,10 +212,10 @@ def carry_out(runtime: Runtime, bulk_id: str, who: str, seconds: float) -> Bulk:
 def _next_part(
     runtime: Runtime, bulk_id: str, who: str, reasons: Reasons, change: Change
 ) -> tuple[Bulk, list[str]]:
-    bulk = _load(change, bulk_id, change.now)
+    bulk = _load_bulk(change, bulk_id, change.now)
     if not bulk.listed:
         raise WrongState("The jobs are still being counted, so there is nothing to confirm yet")
-    part = change.get(_key(bulk_id, bulk.parts_done))
+    part = change.get(_bulk_key(bulk_id, bulk.parts_done))
     if part is None:  # all are done, or another request has just done this one
         return bulk, []
     versions = msgspec.json.decode(part.body, type=dict[str, str])
@@ -226,5 +226,5 @@ def _next_part(
     bulk.report.add(runtime, results, reasons)
     bulk.confirmed, bulk.parts_done = True, bulk.parts_done + 1
     change.delete(part.key)
-    _save(change, bulk)
+    _save_bulk(change, bulk)
     return bulk, [record.key for record in results.changed]

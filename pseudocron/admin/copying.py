@@ -1,9 +1,8 @@
-"""Copying everything that is still to be done from one store to another.
+"""Copying everything that is still to be done from one store to another, for `copy-store`.
 
-Each chunk is written together with a receipt for its keys. A later run skips those keys, so it neither
-repeats a job nor brings back one that has since run or been deleted. What the target already has wins.
-
-Copying jobs to another store, each in one write with all the records that belong to it.
+A job is written in one go with all the records that belong to it. Each chunk is written together with a
+receipt for its keys. A later run skips those keys, so it neither repeats a job nor brings back one that has
+since run or been deleted. What the target already has wins.
 """
 
 import tempfile
@@ -35,32 +34,46 @@ from pseudocron.wordpress.options import LOCK, TRANSIENT
 
 _INTERRUPTED = "Its runner had stopped when the store was copied"
 
+RECEIPTS = "copied"
+UNFINISHED = (
+    *lanes.STATES["waiting"],
+    *lanes.STATES["running"],
+    *lanes.STATES["review"],
+    *lanes.SCHEDULED,
+    lanes.OLD_EVENTS,
+)
+_CHUNK = 200  # records that are copied in one write
+_CHUNK_BYTES = 4_000_000
 
-def _read(record: Record) -> JobData:
-    try:
-        return read_job(record.body)
-    except msgspec.DecodeError:
-        return JobData("", 0)  # damaged: it goes as it is, and a runner reports it
+# The target may be running meanwhile. So pauses come before their jobs, jobs before the ones that they
+# wait for, and runs before the schedules that must not overlap them.
+_COPY_ORDER = (
+    lanes.PAUSED,
+    lanes.OPTIONS,
+    lanes.EXPIRING,
+    lanes.HELD,
+    lanes.DONE,
+    lanes.CANCELLED,
+    lanes.FAILED,
+    lanes.REVIEW,
+    lanes.RUNNING,
+    lanes.READY,
+    lanes.DELAYED,
+    lanes.BLOCKED,
+    lanes.EVENTS,
+    lanes.TASK_SCHEDULES,
+    lanes.DECLARED,
+)
+_NOUNS = {lanes.OPTIONS: "option", lanes.DECLARED: "schedule"}
 
 
-def _own_keys(record: Record, data: JobData) -> list[str]:
-    keys = attempt_keys(record.key, data) + actions.decision_keys(record.key, data)
-    if data.unique:
-        keys.append(unique.tag_key(record.key))
-    return (
-        keys
-        + attachments.log_keys(record.key, data)
-        + [key for key in (data.result_key, data.args_key) if key]
-    )
-
-
-class JobCopies:
+class _JobCopies:
     """Reads what belongs to these jobs from the source once; `write` may then be tried many times."""
 
     def __init__(self, source: Runtime, records: list[Record], was_copied: Callable[[str], bool]) -> None:
         store, self._was_copied = source.store, was_copied
         # A job that is done or cancelled is history, unless a dependant still needs it.
-        jobs = list(zip(records, map(_read, records), strict=True))
+        jobs = list(zip(records, map(_job_data, records), strict=True))
         history = {record.key for record in records if record.lane.startswith((lanes.DONE, lanes.CANCELLED))}
         parents = [record.key for record, data in jobs if data.dependants and record.key in history]
         history -= dependencies.still_needed(Transaction(store), parents)
@@ -108,7 +121,7 @@ class JobCopies:
         if data.parents:
             self._link(target, record.key)
         if state == "running":
-            # As at a shutdown: uncharged, and into review if it may run at most once.
+            # As at a shutdown: no attempt is spent, and a job that may run at most once goes to review.
             finish(target, record, Outcome("interrupted", data.started, target.now, error=_INTERRUPTED))
 
     def _link(self, target: Change, child: str) -> None:
@@ -118,74 +131,15 @@ class JobCopies:
         self._source.load(keys.values())
         for parent, key in keys.items():
             if edge := self._source.get(key):
-                # A parent that went ahead may have ended there, so a runner must look at it again.
+                # A parent that was copied earlier may have ended in the target, so a runner must check it.
                 ahead = self._was_copied(parent) or target.get(parent) is not None
                 awaited = edge.lane.startswith((lanes.AWAIT_SUCCESS, lanes.AWAIT_END))
                 target.put(key, lanes.NEW_EDGES if ahead and awaited else edge.lane, 0, edge.body)
 
 
-RECEIPTS = "copied"
-UNFINISHED = (
-    *lanes.STATES["waiting"],
-    *lanes.STATES["running"],
-    *lanes.STATES["review"],
-    *lanes.SCHEDULED,
-    lanes.OLD_EVENTS,
-)
-_CHUNK = 200
-_CHUNK_BYTES = 4_000_000
-
-# The target may be running meanwhile. So pauses come before their jobs, jobs before the ones that they
-# wait for, and runs before the schedules that must not overlap them.
-_ORDER = (
-    lanes.PAUSED,
-    lanes.OPTIONS,
-    lanes.EXPIRING,
-    lanes.HELD,
-    lanes.DONE,
-    lanes.CANCELLED,
-    lanes.FAILED,
-    lanes.REVIEW,
-    lanes.RUNNING,
-    lanes.READY,
-    lanes.DELAYED,
-    lanes.BLOCKED,
-    lanes.EVENTS,
-    lanes.TASK_SCHEDULES,
-    lanes.DECLARED,
-)
-_NOUNS = {lanes.OPTIONS: "option", lanes.DECLARED: "schedule"}
-
-
-def receipt_mark(key: str) -> str:
-    return digest(key)[:20]
-
-
-def _write_receipt(marks: list[str], change: Change) -> None:
-    change.put(f"{RECEIPTS}:{new_id()}", RECEIPTS, change.now, to_body(marks))
-
-
-def _noun(record: Record) -> str:
-    """Empty for records that a person would not count, such as remembered message ids."""
-    if record.lane.startswith(lanes.PAUSED):
-        return "pause"
-    if record.lane.startswith(lanes.EVENTS):
-        return "event"
-    if record.lane.startswith(lanes.TASK_SCHEDULES):
-        return "schedule"
-    return "transient" if record.key.startswith(TRANSIENT) else _NOUNS.get(record.lane, "")
-
-
-def _by_size(records: list[Record]) -> Iterator[list[Record]]:
-    start = size = 0
-    for end, record in enumerate(records, 1):
-        size += len(record.body) + len(record.payload)
-        if size > _CHUNK_BYTES or end == len(records):
-            yield records[start:end]
-            start, size = end, 0
-
-
 class Copy:
+    """One run of the copy: `prepare`, then `run`, then `close`."""
+
     def __init__(self, source: Runtime, target: Runtime) -> None:
         source.store.read_older_format()
         self._original, self._target = source, target
@@ -218,7 +172,7 @@ class Copy:
             source = self._source.store
         migration.finish(self._source)
         settle_dependencies(self._source)
-        self._lanes = [list(source.lanes(prefix)) for prefix in _ORDER]
+        self._lanes = [list(source.lanes(prefix)) for prefix in _COPY_ORDER]
         return source.count([name for names in self._lanes for name in names], 2**31)
 
     def close(self) -> None:
@@ -259,15 +213,16 @@ class Copy:
         for names in self._lanes:
             records = each_record(source, names, page=_CHUNK)
             while chunk := list(islice(records, _CHUNK)):
-                self._check_still()
+                self._check_no_runner_started()
                 self._copy(chunk)
                 yield len(chunk)
-        self._check_still()
-        # The upgrade gives events new keys and ends jobs that can never run. None of those was left behind.
+        self._check_no_runner_started()
+        # Upgrading an older store gives its events new keys, and ends jobs that can never run. Their old
+        # keys get a receipt too, or Django's start-up check would report them as left behind.
         if marks := [receipt_mark(key) for key in self._old_keys if not self._was_copied(key)]:
             change_jobs(self._target, partial(_write_receipt, marks))
 
-    def _check_still(self) -> None:
+    def _check_no_runner_started(self) -> None:
         if status.latest(self._original.store, "runner") != self._last_runner:
             raise WrongState(
                 f"A runner started on {self._original.store.location} during the copy, and may have run jobs "
@@ -282,7 +237,7 @@ class Copy:
             elif not record.key.startswith(LOCK) and (record.lane != lanes.EXPIRING or record.at > now):
                 fresh.append(record)
         for records in _by_size(fresh):
-            jobs = JobCopies(
+            jobs = _JobCopies(
                 self._source, [one for one in records if one.key.startswith(KEY)], self._was_copied
             )
             others = [one for one in records if not one.key.startswith(KEY)]
@@ -297,7 +252,7 @@ class Copy:
         return receipt_mark(key) in self._marks
 
     def _write(
-        self, jobs: JobCopies, others: list[Record], marks: list[str], change: Change
+        self, jobs: _JobCopies, others: list[Record], marks: list[str], change: Change
     ) -> list[tuple[str, bool]]:
         results = [("job", written) for written in jobs.write(change)]
         change.load(one.key for one in others)
@@ -311,3 +266,49 @@ class Copy:
             results.append((_noun(one), absent))
         _write_receipt(marks, change)
         return results
+
+
+def _job_data(record: Record) -> JobData:
+    try:
+        return read_job(record.body)
+    except msgspec.DecodeError:
+        return JobData("", 0)  # damaged: it goes as it is, and a runner reports it
+
+
+def _own_keys(record: Record, data: JobData) -> list[str]:
+    keys = attempt_keys(record.key, data) + actions.decision_keys(record.key, data)
+    if data.unique:
+        keys.append(unique.tag_key(record.key))
+    return (
+        keys
+        + attachments.log_keys(record.key, data)
+        + [key for key in (data.result_key, data.args_key) if key]
+    )
+
+
+def receipt_mark(key: str) -> str:
+    return digest(key)[:20]
+
+
+def _write_receipt(marks: list[str], change: Change) -> None:
+    change.put(f"{RECEIPTS}:{new_id()}", RECEIPTS, change.now, to_body(marks))
+
+
+def _noun(record: Record) -> str:
+    """Empty for records that a person would not count, such as remembered message ids."""
+    if record.lane.startswith(lanes.PAUSED):
+        return "pause"
+    if record.lane.startswith(lanes.EVENTS):
+        return "event"
+    if record.lane.startswith(lanes.TASK_SCHEDULES):
+        return "schedule"
+    return "transient" if record.key.startswith(TRANSIENT) else _NOUNS.get(record.lane, "")
+
+
+def _by_size(records: list[Record]) -> Iterator[list[Record]]:
+    start = size = 0
+    for end, record in enumerate(records, 1):
+        size += len(record.body) + len(record.payload)
+        if size > _CHUNK_BYTES or end == len(records):
+            yield records[start:end]
+            start, size = end, 0

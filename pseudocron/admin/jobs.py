@@ -1,7 +1,4 @@
-"""Finding and counting jobs for an operator.
-
-Why a waiting job has not started.
-"""
+"""Jobs as an operator sees them: found by filter, grouped by error, and with the reason that one waits."""
 
 import re
 import time
@@ -26,13 +23,16 @@ from pseudocron.stores.transaction import Transaction
 __all__ = ["Attempt", "Job", "Page", "count_jobs", "get_job", "get_jobs", "history"]
 
 EFFORT = 200  # records that a search reads between looks at the clock
-_PAGE = 500
-_WITH_ARGS = 50  # jobs to a read, since args can be large
-# A class's name or a status code tells errors apart. Other words with a digit or an @ differ by job.
+_PAGE = 500  # jobs that `each_job` reads at a time
+_ARGS_PER_READ = 50  # few, since args can be large
+# To group errors, words with a digit or an @ are dropped, since they differ from job to job. The first
+# group is kept: a class's name or a status code, which tell causes apart.
 _VARYING = re.compile(
     r"(^[1-5]\d\d |^[\w.]+:(?: \(?[1-5]\d\d\b)?|(?:HTTP|Error|Errno|status|code) \d{1,3}\b)"
     r"|(?<![\w.+-])[\w.+-]*[\d@][\w.+@-]*"
 )
+
+_PICK_UP_TIME = 5 * SECOND  # a runner that can take a job has done so by then
 
 
 class Filter(NamedTuple):
@@ -60,7 +60,7 @@ def find(runtime: Runtime, where: Filter, limit: int, cursor: str | None, effort
         name=where.name,
         queue=where.queue,
         text=where.text or "",
-        condition=(lambda job: _key(error_pattern(job)) == where.error) if where.error else None,
+        condition=(lambda job: _pattern_key(error_pattern(job)) == where.error) if where.error else None,
         limit=limit,
         cursor=cursor,
         effort=effort,
@@ -93,8 +93,8 @@ def each_job(runtime: Runtime, where: Filter, *, args: bool = False) -> Iterator
     cursor = None
     while True:
         page = find(runtime, where, _PAGE, cursor)
-        while some := page[:_WITH_ARGS]:
-            del page[:_WITH_ARGS]  # so that args do not pile up
+        while some := page[:_ARGS_PER_READ]:
+            del page[:_ARGS_PER_READ]  # so that args do not pile up
             yield from load_args(runtime, some) if args else some
         if not (cursor := page.cursor):
             return
@@ -108,11 +108,11 @@ def count_matching(runtime: Runtime, where: Filter) -> int:
 
 def error_pattern(job: Job) -> str:
     """The first line of its error, less what differs between jobs that failed for one cause."""
-    line = mask_text(job.data.error.partition("\n")[0][:1000])  # first, while a secret still has its shape
+    line = mask_text(job.data.error.partition("\n")[0][:1000])  # before `_VARYING` changes a secret's shape
     return _VARYING.sub(lambda found: found[1] or "…", line[:200])
 
 
-def _key(pattern: str) -> str:
+def _pattern_key(pattern: str) -> str:
     return digest(pattern)[:12]
 
 
@@ -121,7 +121,7 @@ def group_by_error(jobs: list[Job]) -> list[ErrorGroup]:
     groups: dict[tuple[str, str], list[Job]] = {}
     for job in jobs:
         groups.setdefault((job.hook, error_pattern(job)), []).append(job)
-    found = [ErrorGroup(_key(pattern), pattern, alike) for (_, pattern), alike in groups.items()]
+    found = [ErrorGroup(_pattern_key(pattern), pattern, alike) for (_, pattern), alike in groups.items()]
     return sorted(found, key=lambda group: -len(group.jobs))
 
 
@@ -138,11 +138,8 @@ def dependants(runtime: Runtime, job: Job, limit: int) -> list[Job]:
     return [child for _, child in search.dependants(runtime, [job.id], dependencies.EDGE_LANES, limit)]
 
 
-_PICK_UP = 5 * SECOND  # a runner that can take a job has done so by then
-
-
 class Reasons:
-    """Answers for many jobs from one reading of the store."""
+    """Says why waiting jobs have not started, from one reading of the store."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._settings = runtime.settings
@@ -194,13 +191,13 @@ class Reasons:
             if sum(one.kind == "process" for one in self._reading.runners) >= self._settings.processes > 0:
                 return "No job process is free"
             if runners:
-                return "Waits for a job process to start" if waited >= _PICK_UP else ""
+                return "Waits for a job process to start" if waited >= _PICK_UP_TIME else ""
         full = [one for one in runners if self._held()[lanes.RUNNING + one.token] >= max(one.threads, 1)]
-        if full and (full == runners or waited >= _PICK_UP):
+        if full and (full == runners or waited >= _PICK_UP_TIME):
             return "No thread is free"
         if not runners and self._settings.trigger == "off":
             return "No worker is running, and visits start no runner"
-        if waited < _PICK_UP:
+        if waited < _PICK_UP_TIME:
             return ""
         if job.data.suspect:
             return "Its runner died, and such jobs start one at a time"
@@ -209,7 +206,7 @@ class Reasons:
         return f"No live runner is taking it from the queue {job.queue}"
 
     def _candidates(self, job: Job) -> list[LeaseData]:
-        """The live runners that may serve its queue. A lease does not name its queues."""
+        """The live runners that may serve its queue, as far as we can tell: a lease names no queues."""
         queues = self._settings.queues
         runners = [one for one in self._reading.runners if one.kind != "process"]
         if not queues or job.queue in queues:

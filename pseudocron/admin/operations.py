@@ -1,7 +1,4 @@
-"""The state of the whole store, for the dashboard and the CLI, and its upkeep.
-
-Pauses of hooks and queues, as an operator lists, sets and lifts them.
-"""
+"""The store as a whole, for the dashboard and the CLI: counts, live runners, and pauses."""
 
 from datetime import datetime
 from typing import NamedTuple

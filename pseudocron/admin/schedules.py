@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 from pseudocron import migration
-from pseudocron.admin import operations as pauses
+from pseudocron.admin.operations import pause, resume
 from pseudocron.args.values import decode
 from pseudocron.jobs import search
 from pseudocron.jobs.job import Job
@@ -49,7 +49,7 @@ class Item(NamedTuple):
 
     @property
     def next_in_own_zone(self) -> datetime | None:
-        """None if it has no zone. The words name it, even where the declaration is not at hand."""
+        """`next_at` in the schedule's zone, or None. Read from `words`, since we may lack the declaration."""
         named = re.search(r"\(([\w/+-]+)\)", self.words)
         try:
             return self.next_at.astimezone(to_zone(named[1], "tz")) if named and self.next_at else None
@@ -146,7 +146,7 @@ def _item(runtime: Runtime, one: Schedule, now: int, last: Job | None, held: boo
 
 
 def _version(one: Schedule) -> str:
-    """Its definition, and after a dash its last run."""
+    """A digest of its definition, a dash, and the id of its last run."""
     single_time = 0 if one.declared or one.recurrence else one.at
     definition = digest(one.data.hook, one.data.words, one.payload, str(single_time))[:12]
     return f"{definition}-{job_id(one.data.previous)}"
@@ -158,7 +158,7 @@ def _check_definition(found: Schedule, version: str) -> None:
 
 
 def check(runtime: Runtime, ref: str, version: str) -> Item:
-    """A schedule or event as it is now. Raises if it was defined otherwise at this `version`."""
+    """A schedule or event as it is now. Raises if its definition has changed since `version`."""
     found = operations.with_schedule(runtime.schedules, ref, lambda _, found: found)
     _check_definition(found, version)
     snapshot, hook = Snapshot(runtime), found.data.hook
@@ -191,7 +191,7 @@ def is_ready(job: Job | None, now: datetime) -> bool:
 
 
 def next_run(runtime: Runtime, ref: str) -> Job:
-    """A job that can start now: the run that is due, if there is one, so that it does not follow as well."""
+    """A job that can start now. If a run is due anyway, it is that one, so that it does not run twice."""
     return Job(runtime, operations.run_now(runtime.schedules, ref, use_tick=True))
 
 
@@ -214,9 +214,9 @@ def set_paused(runtime: Runtime, ref: str, paused: bool, pause_version: str | No
     if ref.startswith((DECLARED, schedule.FOR_TASK)):
         changed = operations.set_paused(runtime.schedules, ref, paused)
     elif paused:
-        changed = pauses.pause(runtime, "hook", hook)
+        changed = pause(runtime, "hook", hook)
     else:
-        changed = pauses.resume(runtime, "hook", hook, pause_version)
+        changed = resume(runtime, "hook", hook, pause_version)
     wider = {("hook", hook.removeprefix(TASK_PREFIX)), ("queue", registry.policy(hook).queue)}
     if not paused and (holding := wider & Snapshot(runtime).paused):
         kind, name = min(holding)

@@ -1,4 +1,4 @@
-"""Each task or hook with its jobs, its record and its limits."""
+"""Each task or hook with its counts of jobs, its statistics and its limits."""
 
 from collections import Counter, defaultdict
 from typing import NamedTuple
@@ -25,7 +25,7 @@ class TaskSummary(NamedTuple):
     runs_in: str
     limits: list[str]
     counts: dict[str, int]  # of unfinished jobs, by state
-    succeeded: int  # attempts, as are the next three, since counting began
+    succeeded: int  # this and the next three are about attempts, since statistics began
     failure_rate: float | None
     mean_duration: float | None
     usual_duration: float | None  # 95% took no longer; None if that is over the histogram's last bound

@@ -60,7 +60,7 @@ def _attempts(job: Job) -> list[Entry]:
 
 
 def _present_wait(job: Job) -> list[Entry]:
-    """An earlier wait is there as the attempt that began it, and the step that ended it."""
+    """The wait that the job is in. Earlier waits show as the attempt and the step around them."""
     if not (wait := job.waiting_for):
         return []
     title = f"Sleeps: {wait.name}" if wait.kind == "sleep" else f"Waits for the message {wait.name}"
@@ -82,7 +82,7 @@ def _decisions(runtime: Runtime, job: Job, *, while_running: bool) -> list[Entry
 
 
 def _steps(runtime: Runtime, job: Job) -> list[Entry]:
-    """One that format 1 stored does not say which attempt took it, so it comes before the first ends."""
+    """A step stored by format 1 does not say which attempt took it, so it is listed under the first."""
     if not job.data.steps:
         return []
     several = job.data.attempt_records + (job.state in ("done", "running")) > 1

@@ -1,7 +1,7 @@
-"""An enqueue from async code, and its `AsyncSession`.
+"""An enqueue from async code, which may join the transaction of an `AsyncSession`.
 
-The enqueue runs in a thread, as every twin does. A session's connection works only on its loop, so each
-statement of the enqueue is sent back there.
+The enqueue runs in a thread, so that it does not block the loop. An async session's connection works only on
+its loop, so each statement of the enqueue is sent back there.
 """
 
 import asyncio
@@ -38,7 +38,8 @@ async def enqueue_in_thread(options: Mapping[str, Any], enqueue: Callable[..., R
         if (given := options.get(option))
     }
     if sessions:
-        # It may wait for another transaction's rows, and the caller must not get the session back meanwhile.
+        # Its own thread, since it may wait for another transaction's rows. Uninterrupted, since a caller
+        # that is cancelled must not get its session back while the thread still uses it.
         return await uninterrupted(in_own_thread(lambda: enqueue(**sessions)))
     if context.django_project:
         # Django keeps a transaction in one thread, and this is how its own async calls get there.
@@ -50,8 +51,9 @@ async def _for_thread(given: Any, *, joins: bool) -> object:
     from sqlalchemy.orm import scoped_session  # slow to import, and most apps never need it
 
     if isinstance(given, scoped_session):
-        return given()  # here, since its scope may be this thread
-    if not hasattr(given, "run_sync"):  # importing SQLAlchemy's asyncio to find out would need greenlet
+        return given()  # before leaving this thread, since a scoped session may belong to it
+    # The async classes are told by their attributes, since importing them needs greenlet.
+    if not hasattr(given, "run_sync"):
         given = given() if hasattr(given, "session_factory") else given
     if not hasattr(given, "sync_session"):
         return given
@@ -73,7 +75,7 @@ async def _connection(session: Any) -> object:
     try:
         connection = await session.connection()
     except UnboundExecutionError:
-        return session.sync_session  # which the store refuses, in its own words
+        return session.sync_session  # the store then refuses it, with its usual message
     except DBAPIError as error:
         raise StoreError(f"The session cannot reach its database: {error.orig}") from None
     dialect = connection.dialect
@@ -89,7 +91,7 @@ class _Connection:
         self._loop = asyncio.get_running_loop()
 
     def __getattr__(self, name: str) -> Any:
-        """The store asks about autocommit and open transactions, in the words of each database's driver."""
+        """Pass on the driver's own attributes, which tell the store of autocommit and open transactions."""
         adapter = self._pooled.dbapi_connection
         return getattr(adapter if hasattr(adapter, name) else self._pooled.driver_connection, name)
 

@@ -21,7 +21,7 @@ from pseudocron.web.loopback import PREFIX
 
 
 def get_job(runtime: Runtime, id: str) -> Job | None:
-    """The job with this id, or None."""
+    """The job with this id. None if it never existed, or was deleted or pruned."""
     if not isinstance(id, str):
         raise InvalidInput(f"A job's id is a string, not {type(id).__name__}")
     return search.get_job(runtime, id)
@@ -52,7 +52,12 @@ def find_jobs(
     limit: int = 100,
     cursor: str | None = None,
 ) -> search.Page:
-    """A list of jobs, newest first. For the next page, pass the list's `cursor`."""
+    """Up to `limit` jobs that match all the filters, newest first.
+
+    `name` is a task's or hook's, and `state` is one state or several. `text` is looked for in the id, name,
+    unique key, args and error. For the next page, pass the list's `cursor`, which is None after the last.
+    Raises `InvalidInput` for an unknown state.
+    """
     if not isinstance(text, str | None):
         raise InvalidInput(f"text must be a str, not {type(text).__name__}")
     return search.find_jobs(
@@ -68,13 +73,19 @@ def find_jobs(
 
 
 def run_due(runtime: Runtime, *, queues: Iterable[str] | None = None) -> int:
-    """Run everything that is due, and return how many attempts ran: 0 if another runner has the lock."""
+    """Run everything that is due in this process, and return how many attempts ran.
+
+    Returns 0 if another runner has the run lock. `queues` limits the run, by default to the `queues` setting.
+    """
     names = None if queues is None else [check_queue(one) for one in _listed(queues)]
     return one_off(runtime.services, threads=0 if hosts.threads_freeze({}) else None, queues=names).drain()
 
 
 def pause(runtime: Runtime, name: str | None = None, *, queue: str | None = None) -> bool:
-    """Start no more jobs of a task or hook, or of a queue. False if it was paused already."""
+    """Start no more jobs of a task or hook, or of a queue, in any process. Running ones finish.
+
+    Give either `name` or `queue`. False if it was paused already.
+    """
     return _set_paused(runtime, name, queue, True)
 
 
@@ -110,5 +121,8 @@ def signed_link(runtime: Runtime, purpose: str, base_url: str | None, lifetime: 
 
 
 def dashboard_link(runtime: Runtime, base_url: str | None = None, expires: Span = 900) -> str:
-    """A link that signs in to the dashboard, once. Only a path, if no base URL is known."""
+    """A link that signs in to the dashboard once, within `expires` (seconds or a timedelta).
+
+    `base_url` is by default that setting. With neither, the link is only a path.
+    """
     return signed_link(runtime, "sign-in", base_url, expires)

@@ -1,9 +1,4 @@
-"""Typed tasks: a function, its hook, and an `enqueue` with the function's own signature.
-
-Schedules that are made at run time.
-
-Declaring schedules in code.
-"""
+"""The decorators `task` and `recurring`, the `Task` that the first returns, and a task's own schedules."""
 
 import functools
 import inspect
@@ -17,7 +12,6 @@ from uuid import UUID
 
 from pseudocron.api import queue
 from pseudocron.api.async_sessions import enqueue_in_thread
-from pseudocron.api.queue import stored_args
 from pseudocron.args.arguments import Arguments
 from pseudocron.args.signatures import read_signature
 from pseudocron.args.values import as_dict, encode
@@ -37,65 +31,28 @@ from pseudocron.util.coroutines import twin
 
 Key = str | int | UUID
 
-
-def schedule_task(
-    runtime: Runtime,
-    name: str,
-    when: object,
-    args: object = None,
-    *,
-    key: Key,
-    tz: str | tzinfo | None = None,
-) -> datetime:
-    """Run a task with `args` on a schedule, and return when it is next due.
-
-    `when` is what `recurring` takes. A schedule of this task with the same `key` is replaced.
-    """
-    return schedule_encoded(runtime, name, when, encode(stored_args(name, args)), key, tz)
-
-
-def schedule_encoded(
-    runtime: Runtime, name: str, when: object, args: str, key: Key, tz: str | tzinfo | None
-) -> datetime:
-    hook = hook_of(check_name(name, "a task's name"))
-    if isinstance(when, str):
-        zone = runtime.settings.timezone if tz is None and "TZ=" not in when.upper() else tz
-        recurrence = parse(when, zone, named_schedules())
-    else:
-        recurrence = parse(when, tz, {})
-    if recurrence.interval and tz is not None:
-        raise InvalidInput(
-            f"tz has no effect on an interval ({recurrence.words.lower()}), which counts from now. "
-            'For a time of day, give a crontab string such as "0 8 * * *"'
-        )
-    rule = parsing.to_text(when, recurrence)
-    if hook not in registry.handlers:
-        warn_unhandled(runtime, hook, strict=True)
-    return to_datetime(operations.put_for_task(runtime, hook, check_key(key, "key"), rule, args).at)
-
-
-def unschedule_task(runtime: Runtime, name: str, key: Key) -> bool:
-    """Delete a task's schedule, and stop its last run. False if there is none with this key."""
-    return operations.delete_for_task(
-        runtime, hook_of(check_name(name, "a task's name")), check_key(key, "key")
-    )
-
-
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
 
 
 class TaskOptions(PolicyOptions, total=False):
+    """The options of `@task`."""
+
     priority: int
+    """The priority of its jobs, from -1,000,000 to 1,000,000. Lower runs first. 0 by default."""
 
 
 class Task(Generic[Params, Result]):
+    """A function that `@task` has registered. Call it to run it now, or `enqueue` it to run as a job."""
+
     def __init__(
         self, function: Callable[Params, Result], name: str, arguments: Arguments, options: JobOptions
     ) -> None:
         functools.update_wrapper(self, function)
         self.function = function
+        """The function that was decorated."""
         self.name = name
+        """The name under which its jobs are stored."""
         self._arguments = arguments
         self._options = options
 
@@ -111,23 +68,37 @@ class Task(Generic[Params, Result]):
             named = getattr(named, part, None)
         if named is self:
             return path
-        # After `using`, the function's name holds the original task. After `other = task(f)`, it holds `f`.
+        # This task is not the one under the function's name: that is the original task if this came
+        # from `using`, and the plain function if it came from `other = task(f)`.
         is_original = isinstance(named, Task) and named.function is self.function
         return _unpickle, (named if is_original else self.function, self.name, self._options)
 
     def using(self, **options: Unpack[JobOptions]) -> "Task[Params, Result]":
-        """The same task, with these options for its `enqueue`."""
+        """The same task with these options for its jobs, as in `send.using(delay=60).enqueue(...)`.
+
+        Raises `InvalidInput` for an unknown or malformed option.
+        """
         merged = self._options | options
         if parents := apply_options(JobData(self.name, 0), merged):
-            merged["after"] = [key.partition(":")[2] for key in parents]  # an iterator would be used up
+            merged["after"] = [
+                key.partition(":")[2] for key in parents
+            ]  # as a list: an iterator is now used up
         return Task(self.function, self.name, self._arguments, merged)
 
     def enqueue(self, *args: Params.args, **kwargs: Params.kwargs) -> Job[Result]:
+        """Store a job that will call the function with these arguments, and return it.
+
+        Options go to `using`. Raises `InvalidInput` if an argument cannot be stored or does not fit its
+        annotation, and `StoreError` if the store is down.
+        """
         payload = encode(self._arguments.by_name(args, kwargs))
         return queue.add(current_runtime(), self.name, [payload], self._options)[0]
 
     def enqueue_many(self, many_kwargs: Iterable[Mapping[str, Any]]) -> list[Job[Result]]:
-        """One job for each mapping of keyword arguments, all or none, in one write."""
+        """Store one job for each mapping of keyword arguments, all or none, in one write.
+
+        Raises as `enqueue` does. It takes no `unique` key.
+        """
         many_args = map(self._checked, queue.check_many(many_kwargs))
         return queue.add_many(current_runtime(), self.name, many_args, self._options)
 
@@ -139,22 +110,28 @@ class Task(Generic[Params, Result]):
         tz: str | tzinfo | None = None,
         kwargs: Mapping[str, Any] | None = None,
     ) -> datetime:
-        """Run the task on a schedule, in place of any with this key. Returns when it is next due."""
+        """Run the task with `kwargs` on a schedule, and return when it is next due.
+
+        `when` and `tz` are as for `recurring`. A schedule of this task with the same `key` is replaced.
+        Raises `InvalidInput` if it would never run.
+        """
         if self._options:
             raise InvalidInput("A schedule's runs have the task's own options, so it cannot follow using()")
         args = encode(self._checked(kwargs or {}))
-        return schedule_encoded(current_runtime(), self.name, when, args, key, tz)
+        return _schedule_encoded(current_runtime(), self.name, when, args, key, tz)
 
     def unschedule(self, key: Key) -> bool:
-        """False if the task has no schedule with this key."""
+        """Delete the task's schedule with this key, and stop its last run. False if there is none."""
         return unschedule_task(current_runtime(), self.name, key)
 
     async def aenqueue(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Job[Result]:
+        """`enqueue`, without blocking the event loop. Its session may be an `AsyncSession`."""
         return await enqueue_in_thread(
             self._options, lambda **session: self._with(session).enqueue(*args, **kwargs)
         )
 
     async def aenqueue_many(self, many_kwargs: Iterable[Mapping[str, Any]]) -> list[Job[Result]]:
+        """`enqueue_many`, without blocking the event loop."""
         return await enqueue_in_thread(
             self._options, lambda **session: self._with(session).enqueue_many(many_kwargs)
         )
@@ -185,7 +162,11 @@ def task(function: Callable[Params, Result], /) -> Task[Params, Result]: ...
 @overload
 def task(*, name: str | None = None, **options: Unpack[TaskOptions]) -> _Decorator: ...
 def task(function: Any = None, /, *, name: str | None = None, **options: Unpack[TaskOptions]) -> Any:
-    """Make a function a task. Its name is the function's, unless one is given."""
+    """Make a function a task, as `@task` or `@task(max_attempts=3)`. It may be `async def`.
+
+    Jobs are stored under `name`, by default the function's, so keep that name while they wait. Raises
+    `InvalidInput` for a bad option, an unbound method, or a name that another task has.
+    """
     check_policy(options)
     if function is None:
         return functools.partial(task, name=name, **options)
@@ -212,6 +193,97 @@ def task(function: Any = None, /, *, name: str | None = None, **options: Unpack[
     return Task(function, name, arguments, {})
 
 
+def schedule_task(
+    runtime: Runtime,
+    name: str,
+    when: object,
+    args: object = None,
+    *,
+    key: Key,
+    tz: str | tzinfo | None = None,
+) -> datetime:
+    """Run a task with `args` on a schedule, and return when it is next due.
+
+    `when` is what `recurring` takes. A schedule of this task with the same `key` is replaced.
+    """
+    return _schedule_encoded(runtime, name, when, encode(queue.stored_args(name, args)), key, tz)
+
+
+def _schedule_encoded(
+    runtime: Runtime, name: str, when: object, args: str, key: Key, tz: str | tzinfo | None
+) -> datetime:
+    hook = hook_of(check_name(name, "a task's name"))
+    if isinstance(when, str):
+        zone = runtime.settings.timezone if tz is None and "TZ=" not in when.upper() else tz
+        recurrence = parse(when, zone, named_schedules())
+    else:
+        recurrence = parse(when, tz, {})
+    if recurrence.interval and tz is not None:
+        raise InvalidInput(
+            f"tz has no effect on an interval ({recurrence.words.lower()}), which counts from now. "
+            'For a time of day, give a crontab string such as "0 8 * * *"'
+        )
+    rule = parsing.to_text(when, recurrence)
+    if hook not in registry.handlers:
+        warn_unhandled(runtime, hook, strict=True)
+    return to_datetime(operations.put_for_task(runtime, hook, check_key(key, "key"), rule, args).at)
+
+
+def unschedule_task(runtime: Runtime, name: str, key: Key) -> bool:
+    """Delete a task's schedule, and stop its last run. False if there is none with this key."""
+    return operations.delete_for_task(
+        runtime, hook_of(check_name(name, "a task's name")), check_key(key, "key")
+    )
+
+
+def recurring(
+    when: object, tz: str | tzinfo | None = None, name: str | None = None, **options: Unpack[PolicyOptions]
+) -> Callable[[Function], Function]:
+    """Run the decorated function, with no arguments, once per tick across all processes.
+
+    `when` is seconds, a timedelta, a name such as "hourly", a crontab string or an APScheduler trigger. `tz`
+    is the zone of a crontab string, by default the `timezone` setting. The schedule is stored under `name`,
+    by default the function's dotted name, which is also its hook.
+
+    Raises `InvalidInput` for a bad `when` or option, or a name that another schedule has.
+    """
+    if inspect.isfunction(when):
+        raise InvalidInput('recurring needs to be told when, as in @recurring("hourly")')
+    recurrence = parse(when, tz, named_schedules() if isinstance(when, str) else {})
+    zoneless = when if isinstance(when, str) and tz is None and not recurrence.interval else None
+    if isinstance(when, str) and tz is not None and not recurrence.interval:
+        crontab(when, tz)  # refuses a CRON_TZ= that contradicts tz
+    check_policy(options)
+
+    def declare(function: Function) -> Function:
+        hook = _shortest_name(_default_name(function), function) if name is None else name
+        hook = check_name(hook, "a schedule's name")
+        if hook in ("wp", "cron_schedules") or hook.startswith(TASK_PREFIX):
+            raise InvalidInput(f"A schedule's name is also its hook, and {hook!r} is a reserved one")
+        _check_recurring_function(function, hook)
+        if hook in registry.schedules and not registry.earlier_selves(hook, function):
+            hint = ", or use functools.wraps in their decorator" if hidden_functions(function) else ""
+            raise InvalidInput(f"There is already a schedule named {hook!r}. Give each its own name={hint}")
+        registry.add(hook, function, options=options, named=True)
+        registry.schedules[hook] = Declaration(recurrence, zoneless)
+        registry.version += 1
+        return function
+
+    return declare
+
+
+def _check_recurring_function(function: Callable[..., Any], hook: str) -> None:
+    refuse_method(function)
+    if not callable(function):
+        raise InvalidInput(f"recurring decorates a function, not {type(function).__name__}")
+    signature, decorated = read_signature(function.function if isinstance(function, Task) else function)
+    try:
+        if not decorated:
+            signature.bind()
+    except TypeError as error:
+        raise InvalidInput(f"The schedule {hook!r} is called with no arguments: {error}") from None
+
+
 def _default_name(function: Callable[..., Any]) -> str:
     module = getattr(function, "__module__", None)
     if not hasattr(function, "__qualname__") or not module:
@@ -220,7 +292,11 @@ def _default_name(function: Callable[..., Any]) -> str:
 
 
 def _as_a_server_imports(name: str) -> str:
-    """One name for a module however it was loaded, or each way would keep a schedule of its own."""
+    """The module's name as a web server would import it.
+
+    A schedule is named after its module. If `python web.py` and `gunicorn web:app` gave two names, each would
+    keep a schedule of its own.
+    """
     module = sys.modules.get(name)
     path = Path(getattr(module, "__file__", None) or name)
     if module and name in ("__main__", "__mp_main__"):  # the second is multiprocessing's copy of the first
@@ -233,7 +309,7 @@ def _as_a_server_imports(name: str) -> str:
     return name
 
 
-def _one_name(hook: str, function: Callable[..., Any]) -> str:
+def _shortest_name(hook: str, function: Callable[..., Any]) -> str:
     """A file that is imported as both `web` and `shop.web` keeps one schedule, under the shorter name."""
     for other in list(registry.schedules):
         similar = other.endswith(f".{hook}") or hook.endswith(f".{other}")
@@ -243,48 +319,3 @@ def _one_name(hook: str, function: Callable[..., Any]) -> str:
             del registry.schedules[other]
             registry.set(other, [one for one in registry.callbacks(other) if one not in earlier])
     return hook
-
-
-def _check_function(function: Callable[..., Any], hook: str) -> None:
-    refuse_method(function)
-    if not callable(function):
-        raise InvalidInput(f"recurring decorates a function, not {type(function).__name__}")
-    signature, decorated = read_signature(function.function if isinstance(function, Task) else function)
-    try:
-        if not decorated:
-            signature.bind()
-    except TypeError as error:
-        raise InvalidInput(f"The schedule {hook!r} is called with no arguments: {error}") from None
-
-
-def recurring(
-    when: object, tz: str | tzinfo | None = None, name: str | None = None, **options: Unpack[PolicyOptions]
-) -> Callable[[Function], Function]:
-    """Run the decorated function on a schedule, once per tick across all processes.
-
-    `when` is seconds, a timedelta, a schedule's name, a crontab string or an APScheduler trigger. The
-    schedule is stored under `name`, by default the function's dotted name, which is also its hook.
-    """
-    if inspect.isfunction(when):
-        raise InvalidInput('recurring needs to be told when, as in @recurring("hourly")')
-    recurrence = parse(when, tz, named_schedules() if isinstance(when, str) else {})
-    zoneless = when if isinstance(when, str) and tz is None and not recurrence.interval else None
-    if isinstance(when, str) and tz is not None and not recurrence.interval:
-        crontab(when, tz)  # refuses a CRON_TZ= that contradicts tz
-    check_policy(options)
-
-    def declare(function: Function) -> Function:
-        hook = _one_name(_default_name(function), function) if name is None else name
-        hook = check_name(hook, "a schedule's name")
-        if hook in ("wp", "cron_schedules") or hook.startswith(TASK_PREFIX):
-            raise InvalidInput(f"A schedule's name is also its hook, and {hook!r} is a reserved one")
-        _check_function(function, hook)
-        if hook in registry.schedules and not registry.earlier_selves(hook, function):
-            hint = ", or use functools.wraps in their decorator" if hidden_functions(function) else ""
-            raise InvalidInput(f"There is already a schedule named {hook!r}. Give each its own name={hint}")
-        registry.add(hook, function, options=options, named=True)
-        registry.schedules[hook] = Declaration(recurrence, zoneless)
-        registry.version += 1
-        return function
-
-    return declare

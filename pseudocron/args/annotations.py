@@ -55,7 +55,7 @@ _QUALIFIERS = ("Required", "NotRequired", "ReadOnly", "Final")
 
 
 class _Undefined(type):
-    """For a name that only a type checker sees, in any use: `Name[int]`, `name.Inner`, `Name()`."""
+    """Stands in for a name that is imported only for type checkers, also as `Name[int]` or `name.Inner`."""
 
     def __call__(cls, *_: object, **__: object) -> type:
         return cls
@@ -245,7 +245,7 @@ def _hints(kind: type, inner: list[Converter]) -> dict[str, tuple[Any, Variables
 
 
 def _names_in(kind: type) -> dict[str, Any]:
-    """A class's nested classes and aliases, over the names of its module. A field's default hides none."""
+    """The names that a class's annotations may use. A default, as in `date: date = None`, hides none."""
     own = {name: one for name, one in vars(kind).items() if isinstance(one, type) or get_origin(one)}
     return {**vars(kind), **vars(builtins), **namespace_of(kind), **own, kind.__name__: kind}
 
@@ -266,7 +266,7 @@ def _union(arguments: tuple[Any, ...], variables: Variables) -> Converter:
     members: dict[str, Converter] = {}
     for one in arguments:
         if one is not types.NoneType:
-            # Without its module, so that a class can move while jobs wait.
+            # The label may be stored. It leaves out the module, so that a class can move while jobs wait.
             label = one.__name__ if isinstance(one, type) else re.sub(r"[\w<>]+\.", "", str(one))
             while label in members:
                 label += "+"

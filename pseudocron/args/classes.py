@@ -145,7 +145,7 @@ class Class(Converter):
         try:
             return self._build(values)
         except (ValueError, TypeError, AssertionError) as error:
-            # Its message may quote the value.
+            # The class's own message may quote the value, so only the error's type is given.
             raise Mismatch(f"was refused by {self.name}, with {type(error).__name__}") from None
 
     def _build(self, values: dict[str, Any]) -> Any:

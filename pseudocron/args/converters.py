@@ -59,7 +59,10 @@ class Converter:
     as_is: frozenset[type] = frozenset()  # types that fit and need no conversion, so a caller may skip it
 
     def checked_dump(self, value: Any) -> Any:
-        """`dump` for a whole arg or result. The size comes first, since a dump copies every shared part."""
+        """`dump` for a whole arg or result, with a check of its size first.
+
+        A small value can refer to one list many times, and a dump would copy it each time.
+        """
         _room_after((value,), MAX_BYTES)
         return self.dump(value)
 
@@ -239,7 +242,7 @@ class Constrained(Converter):
 
 
 def set_order(stored: object) -> tuple[int, Any]:
-    """A sort key for a set's items. Each process has its own order, and keys are made from stored forms."""
+    """A sort key for a set's items, so that every process stores an equal set as the same text."""
     return (0, stored) if isinstance(stored, int | float) else (1, ascii(stored))
 
 
@@ -379,7 +382,7 @@ class OneOf(Converter):
         self.converts = any(member.converts for member in members.values())
         self.as_is = frozenset([NoneType] if optional else [])
         if len(members) == 1:
-            self.as_is |= next(iter(members.values())).as_is - {dict}  # a dict may hold the member's name
+            self.as_is |= next(iter(members.values())).as_is - {dict}  # a dict may be a `$type` wrapper
 
     def dump(self, value: Any) -> Any:
         if value is None and self._optional:
@@ -422,5 +425,5 @@ def _names_member(stored: object) -> bool:
 
 
 def _distance(value: object, kind: type) -> int:
-    # An enum may be a str too, and would then arrive as one.
+    # An enum that is also a str must match its own class before `str`, or it would arrive as a str.
     return 0 if type(value) is kind and isinstance(value, Enum) else 1 if isinstance(value, kind) else 2

@@ -23,7 +23,7 @@ from pseudocron.args.converters import ANY, Converter, Mismatch, Text, field_nam
 from pseudocron.args.values import IS_ROW, as_dict, decode, encode, is_row_class
 from pseudocron.model.errors import InvalidInput
 
-_IS_RECENT = tuple(map(int, pydantic.VERSION.split(".")[:2])) >= (2, 11)  # which can validate by field name
+_IS_RECENT = tuple(map(int, pydantic.VERSION.split(".")[:2])) >= (2, 11)  # 2.11 can validate by field name
 _TEXTS = bytes, time, timedelta  # written as they are outside a model
 _SECRET = "secret"  # a key that gets its value masked wherever it is shown
 _UNSET = "$unset"  # lists the fields of a model that are stored although they were not given
@@ -244,7 +244,7 @@ def _storable(value: Any) -> Any:
     if hasattr(type(value), "get_secret_value"):
         return {_SECRET: _storable(value.get_secret_value())}
     if isinstance(value, pydantic.BaseModel) and not isinstance(value, pydantic.RootModel):
-        # Its converter refused it, or it has none. The comparison then finds the reason and its place.
+        # No converter took this model. Store its fields, so that `_compare` can say which one is at fault.
         return _storable({name: one for name, one in value if name in value.model_fields_set})
     if isinstance(value, Iterator):
         raise Mismatch("holds an iterator, which can be read only once. Use a list")
@@ -285,8 +285,8 @@ def _unset_to_store(value: Any) -> list[str]:
 def _dump_would_lose(value: Any) -> bool:
     """Whether pydantic's dump of this would lose something that a round trip does not show.
 
-    A default such as `date.today` differs only tomorrow. A secret is masked by its key, which a serializer
-    may drop, as the dump of a NamedTuple does.
+    There are two such losses. An unset field with a default such as `date.today` comes back equal today, but
+    not tomorrow. And a secret is masked by its key, which a serializer may drop, as a NamedTuple's does.
     """
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return True

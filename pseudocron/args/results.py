@@ -1,4 +1,7 @@
-"""Results of jobs and steps. The work is done by then, so one that does not fit is kept as it is."""
+"""Converting the result of a job or step by its function's return annotation.
+
+The work is done by then, so `convert_result` keeps a result that does not fit as it is.
+"""
 
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine
@@ -24,7 +27,7 @@ def result_converter(function: Callable[..., Any]) -> Converter:
 
 
 class _Globals:
-    """A module's names as the key of a cache. A step's function is often made anew for each call."""
+    """A module's names as a cache key. A step's function is often new at each call, so it cannot be one."""
 
     def __init__(self, names: dict[str, Any]) -> None:
         self.names = names

@@ -1,4 +1,4 @@
-"""The command line. Every Flask app imports this, so a command's module is loaded only when it is called."""
+"""The command line. A command's module is imported only when that command is called."""
 
 import io
 import sys

@@ -1,4 +1,4 @@
-"""event: WP-CLI's `wp cron event`."""
+"""The `event` commands, which follow WP-CLI's `wp cron event`."""
 
 from collections.abc import Callable, Collection
 from contextlib import suppress

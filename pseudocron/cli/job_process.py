@@ -39,11 +39,11 @@ def main(orders: dict[str, Any], parent: socket.socket, deadlines: Any) -> None:
         _prepare(orders)
         runtime = _load(spec, orders["app"]["file"])
         _import_handlers(runtime, orders["modules"])
-        if under_gevent():  # as by `patch_thread()`, which gevent lets nobody decline as a whole
+        if under_gevent():  # the app called `patch_thread()`, which `_decline_patches` cannot stop
             raise _WrongApp(f"loaded {spec!r}, which patches threads. Call gevent's patch_all() instead")
         lease = _take_lease(runtime, spec, orders)
         if not _has_handlers(runtime, spec, orders):
-            # The web workers will try processes for those tasks again, and must not wait for this one.
+            # Web workers will later try a new process for the missing tasks. End by then, to free the place.
             options.stop_by = min(options.stop_by, monotonic() + status.NEXT_TRY / SECOND)
     except (Exception, SystemExit) as error:
         cause = str(error) if isinstance(error, _WrongApp) else f"could not load {spec!r}: {error}"
@@ -67,7 +67,10 @@ def _prepare(orders: dict[str, Any]) -> None:
 
 
 def _decline_patches(event: object) -> None:
-    """Patched, the threads that renew the lease and watch the time would stand still while a job computes."""
+    """Stop gevent's `patch_all()` in a job process.
+
+    As greenlets, the threads that renew the lease and watch the time would stand still while a job computes.
+    """
     events = import_module("gevent.events")
     if isinstance(event, events.GeventWillPatchAllEvent):
         raise events.DoNotPatch
@@ -93,7 +96,7 @@ def _import_handlers(runtime: Runtime, modules: list[str]) -> None:
 
 
 def _take_lease(runtime: Runtime, spec: str, orders: dict[str, Any]) -> Lease:
-    """Our lease is in the store already, so finding it proves that this is the same store."""
+    """Adopt the lease that the parent stored for us. Finding it proves that the app has the same store."""
     key, token, _ = orders["lease"]
     runtime.create = False
     lease = Lease(runtime, "process", 1, runtime.settings.lock_ttl, token)

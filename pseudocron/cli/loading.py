@@ -61,7 +61,8 @@ def _import(name: str) -> ModuleType:
     try:
         return import_module(name.removeprefix(f"{package}."))
     except ImportError as error:
-        # A relative import fails with no name. A module that needs its package is served from above it.
+        # If the module needs its package, a server runs it from the folder above, and so do we. Such an
+        # import fails with the package's name or, if it is relative, with no name.
         if error.name not in (None, package.partition(".")[0]):
             raise
     sys.path[0] = str(root)
@@ -98,7 +99,7 @@ def _named(module: ModuleType, text: str) -> object:
 
 
 def _is_factory(found: object) -> bool:
-    """A function that needs two arguments is a WSGI app, and an async one is an ASGI app."""
+    """Whether this function makes an app. One with two arguments, or an async one, is itself an app."""
     if not inspect.isfunction(found) or inspect.iscoroutinefunction(found):
         return False
     parameters = signature_of(found).parameters.values()
@@ -127,7 +128,7 @@ def _best(module: ModuleType) -> Runtime | None:
 
 
 def _only_runtime(spec: str) -> Runtime:
-    """Middleware can hide the PseudoCron, but loading the app has made it."""
+    """The one runtime that loading the app has made, for when middleware hides its PseudoCron."""
     runtimes = context.live_runtimes()
     if not runtimes:
         raise click.UsageError(f"{spec!r} sets up no PseudoCron. Wrap the app with PseudoCron(app).")

@@ -1,7 +1,4 @@
-"""Printing: tables for people, JSON and CSV for programs, and progress on a terminal.
-
-How a command ends badly.
-"""
+"""What commands print: tables for people, JSON and CSV for programs, progress and errors."""
 
 import csv
 import json
@@ -25,18 +22,21 @@ USAGE = 2
 NO_STORE = 3
 INTERRUPTED = 130
 
-
-class Problem(click.ClickException):
-    def __init__(self, message: str, code: int = FAILED) -> None:
-        super().__init__(message)
-        self.exit_code = code  # type: ignore[misc]
-
-
 Row = TypeVar("Row")
 Command = Callable[..., Any]
 
-_CELL = 60  # characters of args or of an error in a table
+_CELL_WIDTH = 60  # characters of args or of an error in a table
 _FREE_TEXT = ("args", "result", "error", "last_error")
+
+table_or_json = click.option("--format", "form", type=click.Choice(["table", "json"]), default="table")
+
+
+class Problem(click.ClickException):
+    """Ends a command with a one-line error and an exit code."""
+
+    def __init__(self, message: str, code: int = FAILED) -> None:
+        super().__init__(message)
+        self.exit_code = code  # type: ignore[misc]
 
 
 def say(text: str = "", *, lines: bool = False, **style: Any) -> None:
@@ -44,7 +44,7 @@ def say(text: str = "", *, lines: bool = False, **style: Any) -> None:
 
 
 def note(text: str) -> None:
-    """For a person, so kept out of what a pipe reads."""
+    """Print a remark on standard error, so that a pipe does not read it."""
     say(text, err=True)
 
 
@@ -135,7 +135,7 @@ class Listing(Generic[Row]):
 
 
 def _cell(name: str, value: object) -> object:
-    return shorten(as_text(value), _CELL) if name in _FREE_TEXT else value
+    return shorten(as_text(value), _CELL_WIDTH) if name in _FREE_TEXT else value
 
 
 def listing(fields: Mapping[str, Callable[[Any], object]], default: str) -> Callable[[Command], Command]:
@@ -172,9 +172,6 @@ def listing(fields: Mapping[str, Callable[[Any], object]], default: str) -> Call
         return command
 
     return decorate
-
-
-table_or_json = click.option("--format", "form", type=click.Choice(["table", "json"]), default="table")
 
 
 @contextmanager

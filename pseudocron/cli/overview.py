@@ -1,4 +1,4 @@
-"""status, doctor and history."""
+"""The commands `status`, `doctor` and `history`."""
 
 from collections.abc import Callable
 
@@ -14,6 +14,18 @@ from pseudocron.runtime import Runtime
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 _COUNT_CAP = 1_000_000
+
+ATTEMPT_FIELDS: dict[str, Callable[[Attempt], object]] = {
+    "id": lambda one: one.job.id,
+    "name": lambda one: one.job.name,
+    "attempt": lambda one: one.number,
+    "outcome": lambda one: one.outcome,
+    "started_at": lambda one: one.started_at,
+    "ended_at": lambda one: one.ended_at,
+    "seconds": lambda one: one.started_at and round((one.ended_at - one.started_at).total_seconds(), 3),
+    "error": lambda one: mask_text(one.error) or None,
+    "traceback": lambda one: mask_text(one.traceback) or None,
+}
 
 
 @click.command()
@@ -79,7 +91,8 @@ def _gone(item: schedules.Item) -> bool:
 def doctor(runtime: Runtime, strict: bool, form: str) -> None:
     """Check that jobs get done, and say what to do if not."""
     if not has_code():
-        operations.paused(runtime)  # a new app has no store yet, but a missing --store is a mistake
+        # A new app has no store yet, which is fine. A --store that is missing is a typo, and this raises.
+        operations.paused(runtime)
     found = health.check(runtime)
     if form == "json":
         findings = [one._asdict() for one in found.findings]
@@ -95,19 +108,6 @@ def doctor(runtime: Runtime, strict: bool, form: str) -> None:
         say(found.summary if found.ok else f"Not working: {plural(errors, 'error')}.", bold=True)
     if not found.ok or (strict and any(one.level != "ok" for one in found.findings)):
         raise SystemExit(FAILED)
-
-
-ATTEMPT_FIELDS: dict[str, Callable[[Attempt], object]] = {
-    "id": lambda one: one.job.id,
-    "name": lambda one: one.job.name,
-    "attempt": lambda one: one.number,
-    "outcome": lambda one: one.outcome,
-    "started_at": lambda one: one.started_at,
-    "ended_at": lambda one: one.ended_at,
-    "seconds": lambda one: one.started_at and round((one.ended_at - one.started_at).total_seconds(), 3),
-    "error": lambda one: mask_text(one.error) or None,
-    "traceback": lambda one: mask_text(one.traceback) or None,
-}
 
 
 @click.command()

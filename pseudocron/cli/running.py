@@ -1,4 +1,4 @@
-"""run and worker, and the log of a command that runs jobs."""
+"""The commands `run` and `worker`, and the logging and signal handling of any command that runs jobs."""
 
 import logging
 import os
@@ -26,6 +26,8 @@ from pseudocron.runner.runner import Runner, Worker, one_off
 from pseudocron.runtime import Runtime
 from pseudocron.site import signals
 from pseudocron.site.registry import registry
+
+GRACE = 8  # seconds; Docker kills a process ten seconds after its SIGTERM
 
 
 class _Formatter(logging.Formatter):
@@ -61,9 +63,6 @@ def _log_runs(runtime: Runtime, claims: list[Claim]) -> None:
         if one.outcome:
             words = one.id, one.data.name, one.outcome.kind, span_words(one.outcome.duration)
             runtime.log(logging.INFO, "Job %s (%s): %s after %s", *words, job=one.log_fields)
-
-
-GRACE = 8  # seconds; Docker kills a process ten seconds after its SIGTERM
 
 
 def _queues(_ctx: object, _option: object, values: tuple[str, ...]) -> list[str] | None:
@@ -103,7 +102,7 @@ def supervised(
         if len(heard) > 1:
             runner.stop(0)
             for one in numbers:
-                signal.signal(one, signal.SIG_DFL)  # in case the store does not answer
+                signal.signal(one, signal.SIG_DFL)  # so a third signal kills us if the store hangs
             return
         runner.stop(grace)
         # Not logged, since the code that this interrupts may be in the middle of a line.

@@ -1,7 +1,4 @@
-"""schedule: those that the code or pseudocron.toml declares.
-
-What `event` and `schedule` share: fields, choosing by name, and running only what was chosen.
-"""
+"""The `schedule` commands, and what `event` shares with them: fields, choosing by name, and running."""
 
 import time
 from collections.abc import Callable, Collection
@@ -24,8 +21,18 @@ from pseudocron.recurrence import is_crontab, parse
 from pseudocron.runner.runner import one_off
 from pseudocron.runtime import Runtime
 
-_LATE = 60  # seconds
-_BATCH = 25  # runs queued at a time, so that results come as they go, and a signal leaves few behind
+_LATE_AFTER = 60  # seconds
+_RUNS_PER_BATCH = 25  # runs queued at a time, so that results come as they go, and a signal leaves few behind
+
+_names = click.argument("names", nargs=-1, required=True, metavar="NAME...")
+
+_TICK_FIELDS: dict[str, Callable[[tuple[datetime, datetime]], object]] = {
+    "local": lambda tick: tick[0].isoformat(timespec="seconds"),
+    "day": lambda tick: f"{tick[0]:%A}",
+    "utc": lambda tick: tick[0].astimezone(UTC),
+    "relative": lambda tick: time_words(tick[0].astimezone(UTC), tick[1]),
+    "time": lambda tick: int(tick[0].timestamp()),
+}
 
 
 def _status(item: Item) -> str:
@@ -36,7 +43,7 @@ def _status(item: Item) -> str:
     if item.next_at is None:
         return "ended"
     behind = (item.seen_at - item.next_at).total_seconds()
-    return "late" if behind > _LATE else "due" if behind >= 0 else "ok"
+    return "late" if behind > _LATE_AFTER else "due" if behind >= 0 else "ok"
 
 
 # WP-CLI's names, where it has the field.
@@ -97,11 +104,14 @@ def named(runtime: Runtime, names: Collection[str], kinds: Collection[Kind]) -> 
 
 
 def run_here(runtime: Runtime, items: list[Item], *, by_name: bool) -> None:
-    """Run each item once in this process, and nothing else. Only one that was named must be able to run."""
+    """Run each item once in this process, and nothing else.
+
+    An item that cannot run is an error if it was chosen `by_name`, and is otherwise skipped.
+    """
     results: list[bool] = []
-    for start in range(0, len(items), _BATCH):
+    for start in range(0, len(items), _RUNS_PER_BATCH):
         queued = []
-        for item in items[start : start + _BATCH]:
+        for item in items[start : start + _RUNS_PER_BATCH]:
             try:
                 if (status := _status(item)) in ("paused", "orphaned", "unhandled"):
                     raise WrongState(f"It is {status}")
@@ -124,7 +134,7 @@ def run_here(runtime: Runtime, items: list[Item], *, by_name: bool) -> None:
 
 
 def _report(item: Item, job: Job, noted: int) -> bool:
-    """Say how a run went. True if it succeeded. `noted` is how many attempts had not succeeded before."""
+    """Say how a run went. True if it succeeded. `noted` is its `attempt_records` from before the run."""
     try:
         while job.refresh().state == "running":  # a live runner took it first
             time.sleep(0.05)
@@ -139,9 +149,6 @@ def _report(item: Item, job: Job, noted: int) -> bool:
     why = "" if job.state == "done" else f": {mask_text(last.error)} (job {job.id}, now {job.state})"
     say(f"Ran {item.name} in {took}{why or '.'}")
     return job.state == "done"
-
-
-_names = click.argument("names", nargs=-1, required=True, metavar="NAME...")
 
 
 @click.group(params=target_options(hidden=True))
@@ -179,15 +186,6 @@ def recurrences(runtime: Runtime, out: Listing[dict[str, Any]]) -> None:
     """List the named recurrences that events can use, as `wp cron schedule list` does."""
     found = [{**one, "name": name} for name, one in named_schedules().items()]
     out.print(sorted(found, key=_interval), "")
-
-
-_TICK_FIELDS: dict[str, Callable[[tuple[datetime, datetime]], object]] = {
-    "local": lambda tick: tick[0].isoformat(timespec="seconds"),
-    "day": lambda tick: f"{tick[0]:%A}",
-    "utc": lambda tick: tick[0].astimezone(UTC),
-    "relative": lambda tick: time_words(tick[0].astimezone(UTC), tick[1]),
-    "time": lambda tick: int(tick[0].timestamp()),
-}
 
 
 @schedule.command(params=target_options(hidden=True))

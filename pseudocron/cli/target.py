@@ -127,9 +127,10 @@ def _make_writable(runtime: Runtime) -> None:
 def with_runtime(
     *, creates: bool = False, code: bool = False
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Pass the runtime first. Only a command that `creates` makes a missing store; `code` needs the app.
+    """Give a command its runtime as the first argument.
 
-    The commands with both run jobs, and only they upgrade a store.
+    With `creates`, the command may make a missing store. With `code`, it needs the app, and refuses a bare
+    --store. Commands with both run jobs, and only they upgrade a store.
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -142,7 +143,7 @@ def with_runtime(
                 )
             if code and not has_code():
                 raise click.UsageError("This command needs the app's code. Give --app in place of --store.")
-            # Without the app, a store that is missing is a mistyped one, which no site would ever read.
+            # With a bare --store, a missing store is a typo. Creating it would take jobs that no site reads.
             with _opened(runtime, creates=creates and has_code()):
                 return function(runtime, **options)
 

@@ -1,4 +1,4 @@
-"""task: add, list, show, and act on jobs."""
+"""The `task` commands, which add, list, show and act on jobs."""
 
 import getpass
 from collections.abc import Callable
@@ -187,7 +187,7 @@ def _act(
     asked = actions.request(action, _who(), detail)
     versions = dict.fromkeys(ids, version)
     if not ids:
-        # Someone cancelled those on purpose, so they come back only if they are asked for.
+        # A cancelled job was stopped on purpose, so it is retried only if --state names it.
         default = ["failed"] if action == "retry" else actions.STATES[action]
         chosen = Filter(actions.states_for(action, check_states(names_in(states) or default)), **where)
         # Listed first, so that a job that arrives or changes while the question is open is left alone.

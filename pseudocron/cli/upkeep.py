@@ -1,7 +1,4 @@
-"""pause, resume, prune and copy-store.
-
-backup.
-"""
+"""The commands `pause`, `resume`, `prune`, `copy-store` and `backup`."""
 
 import os
 import sys

@@ -52,7 +52,7 @@ def json_list(text: str) -> list[Any]:
 
 
 def filled(text: str) -> str:
-    """An unset shell variable must not turn a filter off."""
+    """Refuse an empty filter. It is often an unset shell variable, and would otherwise match every job."""
     if not text:
         raise click.BadParameter("It is empty.")
     return text

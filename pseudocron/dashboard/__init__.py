@@ -5,15 +5,14 @@ from dataclasses import KW_ONLY, dataclass
 
 @dataclass(frozen=True)
 class DashboardUser:
-    """A person who is signed in to the app. Their decisions on jobs are recorded under `name`.
-
-    A `dashboard_auth` function may return one.
-    """
+    """What a `dashboard_auth` function may return for a person who is signed in to the app."""
 
     name: str
+    """The name under which their decisions on jobs are recorded."""
     _: KW_ONLY
-    allowed: bool  # whether they may make this request
+    allowed: bool
+    """Whether they may make this request. Only True or 1 lets them in."""
 
     def __bool__(self) -> bool:
-        # Only True or 1, as for the function itself: an uncalled method is truthy too.
+        # Not any truthy value, since `allowed=user.is_admin` may be a method that was never called.
         return self.allowed == 1

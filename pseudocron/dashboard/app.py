@@ -67,7 +67,7 @@ def create_app(runtime: Runtime) -> Flask:
     def gate() -> Response | None:
         if request.endpoint in _CHECK_THEIR_OWN_TOKEN:
             return None
-        if request.path == PREFIX:  # the cookie is not sent to this address by every browser
+        if request.path == PREFIX:  # without the slash, some browsers do not send our cookie
             return redirect(f".{PREFIX}/")
         if (refusal := access.refusal()) is None and request.method not in ("GET", "HEAD"):
             access.check_form()
@@ -79,6 +79,7 @@ def create_app(runtime: Runtime) -> Flask:
 
 
 def _protect(response: Response) -> Response:
+    # Static files have their version in the address, so a browser may keep them.
     lasting = "admitted" in g and request.endpoint == "static" and response.status_code < 400
     response.headers["Cache-Control"] = "private, max-age=31536000" if lasting else "no-store"
     if "host_answered" not in g:  # the host's login page has its own scripts and styles
@@ -104,5 +105,5 @@ def _explain(runtime: Runtime, error: Exception) -> ResponseReturnValue:
     if "admitted" not in g:
         if "may_see_errors" not in g or request.endpoint == "sign-in":
             return plain(f"{title}.\n", status)
-        detail = "The cause is in the application's log."  # the session may have ended
+        detail = "The cause is in the application's log."  # no details, since the session may be revoked
     return render_template("error.html", title=title, detail=detail, status=status), status

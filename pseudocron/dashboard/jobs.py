@@ -1,9 +1,4 @@
-"""The list of jobs, the review inbox, the failures by error, and a job's own page.
-
-A job's progress, in words and as a bar.
-
-The forms that act on jobs: on chosen ones, or on all that match a filter.
-"""
+"""The pages about jobs (the list, the review inbox, failures, one job) and the forms that act on them."""
 
 from datetime import timedelta
 from typing import NamedTuple
@@ -22,13 +17,20 @@ from pseudocron.model.errors import JobNotFound
 from pseudocron.monitor.display import mask_text
 from pseudocron.runtime import Runtime
 
+PAGE_SIZE = 25
+SEARCH_TIME = 0.05  # seconds of searching per request; not a number of jobs, since stores differ in speed
+GROUPED = 1000  # failed jobs that one page groups
+RELATIVES = 20  # parents, and dependants, that a job's page lists
+
+BULK_TIME = 0.5  # seconds of work to a request, so that the page can show progress
+
 
 class Gauge(NamedTuple):
     fraction: float | None  # None if the total is unknown
     words: str
 
 
-def _amount(number: float) -> str:
+def _format_amount(number: float) -> str:
     return f"{number:,.2f}".rstrip("0").rstrip(".")
 
 
@@ -36,20 +38,14 @@ def gauge(job: Job) -> Gauge:
     if not job.progress:
         return Gauge(None, "No progress reported")
     done, total, message = job.progress
-    count = f"{_amount(done)} of {_amount(total)}" if total else _amount(done)
+    count = f"{_format_amount(done)} of {_format_amount(total)}" if total else _format_amount(done)
     fraction = min(max(done / total, 0), 1) if total else None
     return Gauge(fraction, f"{count} · {mask_text(message)}" if message else count)
 
 
 def stage(job: Job) -> str:
-    """Changes whenever a job's page needs more than a new progress bar."""
+    """A text that changes whenever a job's page must be loaded again, and not just get a new progress bar."""
     return f"{version(job)}-{job.data.blockers}"
-
-
-PAGE_SIZE = 25
-SEARCH_TIME = 0.05  # seconds after which a search shows what it has, since stores differ tenfold in speed
-GROUPED = 1000  # failed jobs that one page groups
-RELATIVES = 20  # parents, and dependants, that a job's page lists
 
 
 def chosen_filter() -> Filter:
@@ -81,7 +77,7 @@ def _page(runtime: Runtime, where: Filter) -> Page:
 
 
 def _is_past_the_end(page: Page) -> bool:
-    """A later page is empty, as when its last job has been dealt with. Earlier ones may not be."""
+    """Whether a page after the first is empty, as when its last job has been dealt with."""
     return not page and not page.cursor and bool(request.args.get("cursor"))
 
 
@@ -156,9 +152,6 @@ def live(runtime: Runtime) -> dict[str, object]:
     job = _found(jobs.get_jobs(runtime, [job_id]).get(job_id))
     reason = Reasons(runtime).of(job) if job.state == "waiting" else ""
     return {"stage": stage(job), "reason": reason, **gauge(job)._asdict()}
-
-
-BULK_TIME = 0.5  # seconds of work to a request, so that the page can show progress
 
 
 def change(runtime: Runtime) -> ResponseReturnValue:

@@ -1,7 +1,4 @@
-"""What every template and view shares: links, notices, the clock and the filters.
-
-Masked beginnings of stored values, at a cost that does not grow with their size.
-"""
+"""What views and templates share: links, notices, the clock, and masked previews of values."""
 
 import hashlib
 import re
@@ -15,8 +12,7 @@ from werkzeug.wrappers import Response
 
 from pseudocron.admin import actions, jobs, operations
 from pseudocron.admin.jobs import Job
-from pseudocron.dashboard import access as cookies
-from pseudocron.dashboard.access import Access
+from pseudocron.dashboard.access import Access, read_cookie, write_cookie
 from pseudocron.monitor import display
 from pseudocron.monitor.display import for_terminal, mask_text, masked_json, shorten
 from pseudocron.monitor.display import link as link
@@ -29,54 +25,9 @@ _LARGE_ARGS = 50_000  # characters; a list does not decode more than this for a 
 # Control characters, and those that reverse the text after them, which could mislead a reviewer.
 _INVISIBLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
-
-def _shown(text: str, limit: int) -> str:
-    return _INVISIBLE.sub(lambda found: for_terminal(found[0]), shorten(text, limit))
-
-
-def text(whole: str, limit: int = 200) -> str:
-    return _shown(mask_text(whole[: limit + _MARGIN]), limit)
-
-
-def args(job: Job, limit: int) -> str:
-    if (size := len(job.encoded_args)) > _LARGE_ARGS:
-        return f"{size // 1000:,} kB of args"
-    return "" if job.encoded_args in ("", "{}", "[]") else value(job.args, limit)
-
-
-def value(whole: object, limit: int = 200, indent: int | None = None) -> str:
-    room = limit + _MARGIN
-
-    def clip(part: object) -> object:
-        nonlocal room
-        room -= 2
-        if isinstance(part, str):
-            kept = shorten(part, limit + _MARGIN)
-            room -= len(kept)
-            return kept
-        if isinstance(part, dict):
-            entries: dict[str, object] = {}
-            for key, one in part.items():
-                if room <= 0:
-                    return entries | {"…": "…"}
-                room -= len(key)
-                entries[key] = clip(one)
-            return entries
-        if isinstance(part, list):
-            items: list[object] = []
-            for one in part:
-                if room <= 0:
-                    return [*items, "…"]
-                items.append(clip(one))
-            return items
-        return part
-
-    return _shown(masked_json(clip(whole), indent=indent), limit)
-
-
-COUNT_CAP = 10_000  # counting costs time, and nobody acts on the difference beyond this
+COUNT_CAP = 10_000  # pages show "10,000+" for more, since counting takes time
 _MINUTE = timedelta(minutes=1)
-# Parts of an address that hold for one showing of a list, and that its links and forms must not pass on.
+# Query parameters that belong to one showing of a list, so its links and forms must not pass them on.
 _PASSING = dict.fromkeys(["selected", "onward", "found", "searched"])
 
 
@@ -95,17 +46,17 @@ def _seal(runtime: Runtime) -> URLSafeSerializer:
 
 
 def report(runtime: Runtime, text: str, *, ok: bool = True, job: str = "", to: str | None = None) -> Response:
-    """After a change: go back to the page, which will say once what happened."""
-    cookies.write(
+    """Redirect after a change, with a notice that the next page shows once."""
+    write_cookie(
         "notice", _seal(runtime).dumps({"text": display.shorten(text, 600), "ok": ok, "job": job}), 60
     )
     return redirect(to or here(), 303)
 
 
 def _take_notice(runtime: Runtime) -> Any:
-    if not (sealed := cookies.read("notice")):
+    if not (sealed := read_cookie("notice")):
         return None
-    cookies.write("notice", "", 0)
+    write_cookie("notice", "", 0)
     try:
         return _seal(runtime).loads(sealed)
     except BadData:
@@ -120,7 +71,7 @@ def now(runtime: Runtime) -> datetime:
 
 
 def _roughly(moment: datetime, present: datetime) -> str:
-    """Seconds are noise once there are minutes; the exact time is beside it or in its tooltip."""
+    """Such as "in 5 minutes". Seconds are dropped from a minute on; the page shows the exact time too."""
     minutes = int((moment - present) / _MINUTE)
     return display.time_words(present + minutes * _MINUTE if minutes else moment, present)
 
@@ -152,7 +103,7 @@ def install(app: Flask, runtime: Runtime, gate: Access) -> None:
         "actions_for": actions.actions_for,
         "version_of": jobs.version,
         "error_pattern": jobs.error_pattern,
-        "preview": args,
+        "preview": _preview_args,
     }
     app.jinja_env.filters |= {
         "capped": _capped,
@@ -162,6 +113,51 @@ def install(app: Flask, runtime: Runtime, gate: Access) -> None:
         "span": display.span_words,
         "relative": lambda moment: _roughly(moment, now(runtime)),
         "exact": lambda moment: f"{moment:%Y-%m-%d %H:%M:%S} UTC",
-        "text": text,
-        "value": value,
+        "text": _preview_text,
+        "value": _preview_value,
     }
+
+
+def _preview_args(job: Job, limit: int) -> str:
+    if (size := len(job.encoded_args)) > _LARGE_ARGS:
+        return f"{size // 1000:,} kB of args"
+    return "" if job.encoded_args in ("", "{}", "[]") else _preview_value(job.args, limit)
+
+
+def _preview_value(whole: object, limit: int = 200, indent: int | None = None) -> str:
+    """The masked start of a value as JSON. It is cut first, so the cost does not grow with its size."""
+    room = limit + _MARGIN
+
+    def clip(part: object) -> object:
+        nonlocal room
+        room -= 2
+        if isinstance(part, str):
+            kept = shorten(part, limit + _MARGIN)
+            room -= len(kept)
+            return kept
+        if isinstance(part, dict):
+            entries: dict[str, object] = {}
+            for key, one in part.items():
+                if room <= 0:
+                    return entries | {"…": "…"}
+                room -= len(key)
+                entries[key] = clip(one)
+            return entries
+        if isinstance(part, list):
+            items: list[object] = []
+            for one in part:
+                if room <= 0:
+                    return [*items, "…"]
+                items.append(clip(one))
+            return items
+        return part
+
+    return _shown(masked_json(clip(whole), indent=indent), limit)
+
+
+def _preview_text(whole: str, limit: int = 200) -> str:
+    return _shown(mask_text(whole[: limit + _MARGIN]), limit)
+
+
+def _shown(text: str, limit: int) -> str:
+    return _INVISIBLE.sub(lambda found: for_terminal(found[0]), shorten(text, limit))

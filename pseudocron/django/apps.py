@@ -16,11 +16,12 @@ class PseudoCronConfig(AppConfig):
 
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
-        registry.naming = discovery.DjangoNaming()  # now, since an earlier app's models may import its tasks
+        # Not in `ready`, since an earlier app's models may import its tasks.
+        registry.naming = discovery.DjangoNaming()
 
     def import_models(self) -> None:
         super().import_models()
-        PseudoCron()  # now, since an earlier app's `ready` may use it
+        PseudoCron()  # not in our `ready`, since an earlier app's `ready` may use it
 
     def ready(self) -> None:
         autodiscover_modules("tasks")

@@ -20,7 +20,7 @@ from pseudocron.site.registry import Handler, Naming, registry
 
 
 class DjangoNaming(Naming):
-    """A task is named `label.function`, after its app. The bare name is an alias while only one task has it."""
+    """Names a task `label.function`, after its app. The bare name is an alias while only one has it."""
 
     def __init__(self) -> None:
         self._labelled: defaultdict[str, set[str]] = defaultdict(set)  # the hooks that share each bare hook
@@ -46,7 +46,7 @@ class DjangoNaming(Naming):
         if len(owners) == 1:
             registry.aliases[bare] = owners[0]
             registry.handlers[bare] = registry.handlers[owners[0]]
-        else:  # a guess could run the wrong one
+        else:  # several tasks have this name, and a guess could run the wrong one
             registry.handlers.pop(bare, None)
 
     def import_handler(self, hook: str) -> Handler | None:

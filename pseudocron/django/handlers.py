@@ -1,7 +1,4 @@
-"""Running a `django.tasks` task as a job, and sending Django's signals for it.
-
-A job as a `django.tasks` result, and a task's arguments as a job's args.
-"""
+"""Tasks of `django.tasks` as jobs: their handler, their stored args, their `TaskResult` and their signals."""
 
 import functools
 import inspect
@@ -46,33 +43,38 @@ _STATUSES = {
     "cancelled": TaskResultStatus.FAILED,
 }
 
+tasks: dict[str, Any] = {}  # by module path, as they were defined
+declared_options: dict[Callable[..., Any], dict[str, Any]] = {}  # what `@task` was given beyond Django's own
+# The args of jobs that have succeeded here, until their signal is sent. That saves a read for each.
+_succeeded: dict[str, Any] = {}
 
-def as_json(value: object) -> Any:
+
+def _through_json(value: object) -> Any:
     """Django promises a round trip through JSON, in which tuples become lists and keys become strings."""
     return json.loads(json.dumps(normalize_json(value)))
 
 
 def pack(args: Sequence[Any], kwargs: dict[str, Any], alias: str) -> dict[str, Any]:
-    stored: dict[str, Any] = as_json({POSITIONAL: args, **kwargs} if args else kwargs)
+    stored: dict[str, Any] = _through_json({POSITIONAL: args, **kwargs} if args else kwargs)
     return stored if alias == "default" else stored | {BACKEND: alias}
 
 
-def unpack(stored: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+def _unpack(stored: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     kwargs = {name: value for name, value in stored.items() if name not in (POSITIONAL, BACKEND)}
     return stored.get(POSITIONAL, []), kwargs
 
 
-def run_after(job: Job) -> datetime | None:
+def _run_after(job: Job) -> datetime | None:
     return _local(to_datetime(job.data.due)) if job.data.due else None
 
 
 def of_job(job: Job, task: Any, stored: dict[str, Any]) -> Any:
-    args, kwargs = unpack(stored)
+    args, kwargs = _unpack(stored)
     state = job.state
     history = job.history if job.data.attempt_records else []
     ended = [one for one in history if one.outcome != "done"]
     starts = [one.started_at for one in ended if one.started_at]
-    is_unlisted = state in ("running", "done")  # the attempt that `ended` lacks
+    is_unlisted = state in ("running", "done")  # then `ended` lacks the latest attempt
     if is_unlisted and job.started_at:
         starts.append(job.started_at)
     errors = [_error_of(one) for one in ended if one.outcome in ("error", "lost")]
@@ -103,7 +105,7 @@ def _local(moment: datetime | None) -> datetime | None:
 
 
 def _error_of(attempt: Attempt) -> Any:
-    """A job keeps its errors as text, in which Python names the class."""
+    """Django wants the error's class, and a job keeps only text, so the class is read from that text."""
     # For `Fail` and its kin the error is the message alone, and the class is in the traceback.
     found = re.search(rf"^([\w.<>]+): {re.escape(attempt.error[:100])}", attempt.traceback, re.MULTILINE)
     if found is None and attempt.traceback:
@@ -113,12 +115,6 @@ def _error_of(attempt: Attempt) -> Any:
         exception_class_path=path if "." in path else f"builtins.{path}",
         traceback=attempt.traceback or attempt.error,
     )
-
-
-tasks: dict[str, Any] = {}  # by module path, as they were defined
-declared_options: dict[Callable[..., Any], dict[str, Any]] = {}  # what `@task` was given beyond Django's own
-# The args of jobs that have succeeded here, until their signal is sent. That saves a read for each.
-_succeeded: dict[str, Any] = {}
 
 
 def check_options(options: Mapping[str, Any]) -> None:
@@ -169,7 +165,7 @@ def _key_reader(task: Any, option: str, key: Any) -> Callable[[dict[str, Any]], 
         raise InvalidInput(f"{option}: it has no argument {key!r}.{nearest(str(key), names)}")
 
     def read(stored: dict[str, Any]) -> object:
-        args, kwargs = unpack(stored)
+        args, kwargs = _unpack(stored)
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         by_name = bound.arguments | kwargs
@@ -186,11 +182,11 @@ def result_of(job: Job, stored: Any) -> Any:
     as_queued = {
         "priority": -job.priority,
         "queue_name": job.queue,
-        "run_after": run_after(job),
+        "run_after": _run_after(job),
         "backend": stored.get(BACKEND, "default"),
     }
     if changed := {name: value for name, value in as_queued.items() if getattr(task, name) != value}:
-        # Its queue or backend may have left the settings since, and the job is still owed.
+        # Its queue or backend may have been removed from the settings since. The job must still run.
         with suppress(InvalidTask, InvalidTaskBackend):
             task = replace(task, **changed)
     return of_job(job, task, stored)
@@ -210,7 +206,7 @@ def _run(stored: Any) -> Any:
     if value is not None:
         # Django has no state for a success whose result is lost. A retry would only repeat the work.
         try:
-            value = as_json(value)
+            value = _through_json(value)
             encode(value, "Its return value")
         except InvalidInput as error:
             raise Fail(str(error)) from None

@@ -14,7 +14,8 @@ from typing import Any
 from pseudocron import context
 from pseudocron.django import transactions
 
-# Django loads the apps before it sets up for tests, and their `ready` may queue a job.
+# Django loads the apps before it sets up for tests, and their `ready` may queue a job. So the command line
+# is read too.
 _MANAGERS = ("manage.py", "django-admin", "django/__main__.py")
 _IS_TEST_COMMAND = sys.argv[1:2] == ["test"] and any(map(Path(sys.argv[0]).match, _MANAGERS))
 
@@ -22,7 +23,7 @@ _under_test = False
 
 
 def under_test() -> bool:
-    """Once true it stays so, or what runs after the last test would reach the real store."""
+    """Whether tests are running. It then stays true, so what runs after the last test gets no real store."""
     global _under_test
     if not _under_test and (_IS_TEST_COMMAND or context.under_pytest or _test_environment_is_set_up()):
         _under_test = True
@@ -38,7 +39,7 @@ def _test_environment_is_set_up() -> bool:
 
 
 def _isolate_test_cases() -> None:
-    """Otherwise a test could pass on a job that an earlier one queued, or find the clock stopped."""
+    """Give each test a fresh store and clock, or it could pass on a job that an earlier one queued."""
     from django.test import SimpleTestCase
 
     run = SimpleTestCase.run

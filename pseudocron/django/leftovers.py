@@ -20,7 +20,10 @@ from pseudocron.stores.transaction import each_record
 
 
 def refuse(runtime: Runtime, named: Any) -> None:
-    """`named` is the `store` setting. If it is a relative path, it has moved with the instance folder."""
+    """Raise if an earlier default store holds unfinished jobs that were not copied to the present one.
+
+    `named` is the `store` setting. If it is a relative path, it has moved with the instance folder.
+    """
     folders = list(dict.fromkeys([instance_folder(None), runtime.instance]))
     if named and not str(named).startswith(("sqlite:", "file:")):
         return

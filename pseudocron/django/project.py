@@ -34,7 +34,7 @@ class DjangoRuntime(Runtime):
         # A project with only the line in wsgi.py has its jobs under the working directory.
         self.instance = base_dir() / "instance" if apps.is_installed(APP) else instance_folder(None)
         self.testable = True
-        # A Django project has one settings module for both, so its `trigger` is production's.
+        # Tests and production often share one settings module, so tests must not follow its `trigger`.
         self._test_settings = replace(self._test_settings, trigger="off")
         self.keep_open = False  # while a process that lives on calls one of our commands
         # Not `self.settings`, which is a test's during a test.
@@ -78,7 +78,7 @@ def join(owner: object, keywords: dict[str, Any], serves: bool) -> DjangoRuntime
     if keywords:
         _check_keywords(runtime, keywords)
     if serves:
-        runtime.owner = owner  # the sender of signals is the object that the project can name
+        runtime.owner = owner  # so that signals come from the PseudoCron in wsgi.py
         runtime.check_leftovers()
         _warn_of_unseen_tasks(runtime)
     return runtime

@@ -25,7 +25,8 @@ from pseudocron.runtime import Runtime
 from pseudocron.stores.protocol import Store
 from pseudocron.stores.sql.joined import DriverConnection
 
-# A TestCase never commits. These wait for the end of the outermost block that the code under test opened.
+# A TestCase never commits, so Django would never call these callbacks. We call each ourselves, once the
+# outermost block that the code under test opened has ended.
 _in_test_case: "list[_Callback]" = []
 
 
@@ -42,7 +43,7 @@ def insert(
     if runtime.testing and in_database:
         return pending.note(sessions.insert_as_if_within(runtime, pending, data, drafts, parents))
     with ExitStack() as stack:
-        # With two databases, a job that committed with one could run before the other has.
+        # Join only a lone transaction. With two, the job could commit and run before the other commits.
         if len(opened) == 1 and not runtime.testing and (store := _join(stack, runtime, opened[0])):
             pending.joined = True
             return pending.note(sessions.insert_joined(runtime, store, pending, data, drafts, parents))
@@ -154,7 +155,7 @@ class _Action:
         try:
             self._call()
         except PseudoCronError as error:
-            # Raising makes Django drop the later callbacks, and their jobs are still owed.
+            # If this raised, Django would drop the later callbacks and their jobs. So the last one raises.
             error.add_note("The transaction has committed, but a job that was queued in it was not added.")
             message = "The transaction has committed, but its job %r was not added"
             self._runtime.log(logging.ERROR, message, self.jobs[0].name, error=error)

@@ -31,6 +31,13 @@ _MINUTE = 60 * SECOND
 _LONGEST_RUNTIME = 10_080 * _MINUTE  # Sentry refuses more, and with none it allows 30 minutes
 _SLUG_LIMIT = 50
 
+META_KEY = "sentry"
+
+_HAS_TRANSACTIONS = sentry_sdk.VERSION.startswith("2.")  # version 3 has only spans, and another API for them
+_sdk: Any = sentry_sdk
+
+is_on = sentry_sdk.is_initialized
+
 
 def links(schedules: DeclaredSchedules) -> list[Link]:
     return [_Watching(schedules)] if sentry_sdk.is_initialized() else []
@@ -38,6 +45,8 @@ def links(schedules: DeclaredSchedules) -> list[Link]:
 
 @dataclass
 class _Watching:
+    """The link of the chain that puts a `_Watch` around each attempt."""
+
     schedules: DeclaredSchedules
 
     def __call__(self, attempt: RunningAttempt) -> AbstractContextManager[object]:
@@ -65,7 +74,11 @@ def _scope(data: JobData, fields: dict[str, Any]) -> sentry_sdk.Scope:
 
 
 class _Watch:
-    # Not a generator: contextmanager assigns to the exception, which a frozen one refuses.
+    """Tags one attempt's events, reports its failure, and checks in to its schedule's monitor.
+
+    This is a class because `contextmanager` sets `__traceback__` on the error, which a frozen one refuses.
+    """
+
     def __init__(self, claim: Claim, schedules: DeclaredSchedules) -> None:
         self._claim, self._schedules = claim, schedules
         self._reported: BaseException | None = None
@@ -113,7 +126,7 @@ def _monitor(claim: Claim, schedules: DeclaredSchedules) -> dict[str, Any]:
     if definition is None:
         return {}
     interval, cron = definition.recurrence.interval, definition.recurrence.cron
-    config: MonitorConfig | None = None  # for a rule that Sentry has no words for
+    config: MonitorConfig | None = None  # stays None for a recurrence that Sentry cannot express
     if interval and interval < _MINUTE:
         return {}
     if interval:
@@ -134,14 +147,8 @@ def _slug(name: str) -> str:
     return f"{slug[: _SLUG_LIMIT - 7] or 'schedule'}-{digest(name)[:6]}"
 
 
-# What tracing.py asks of each library. The spans have the names that Sentry's view of queues reads.
-
-META_KEY = "sentry"
-
-_HAS_TRANSACTIONS = sentry_sdk.VERSION.startswith("2.")  # version 3 has only spans, and another API for them
-_sdk: Any = sentry_sdk
-
-is_on = sentry_sdk.is_initialized
+# The rest is what tracing.py asks of each library, with `META_KEY` and `is_on`. The spans have the names
+# that Sentry's view of queues reads.
 
 
 def headers() -> Headers:

@@ -40,7 +40,7 @@ def sending_spans(data: JobData, count: int) -> list[AbstractContextManager[obje
 
 
 def _parts_in_use() -> list[Any]:
-    """Redis's client imports OpenTelemetry, so an import alone must not slow an app's jobs."""
+    """Those that the app has set up. An import is not enough, since Redis's client imports OpenTelemetry."""
     return [_part(name) for library, name in _PARTS.items() if library in sys.modules and _part(name).is_on()]
 
 

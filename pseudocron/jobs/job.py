@@ -1,4 +1,4 @@
-"""The public view of a job."""
+"""`Job`, the public view of a stored job, and the stored form of a step's result that holds jobs."""
 
 import time
 from collections.abc import Generator, Sequence
@@ -24,10 +24,6 @@ from pseudocron.site.site import Site
 from pseudocron.util.coroutines import in_thread, sleep_through, twin
 
 if TYPE_CHECKING:
-    pass
-
-
-if TYPE_CHECKING:
     from typing_extensions import TypeVar
 
     Result = TypeVar("Result", default=Any)  # so that a plain `Job` is a valid annotation
@@ -40,31 +36,48 @@ _JOB_TAG = "$pseudocron.job"
 
 
 class Progress(NamedTuple):
-    """How far a job has come, as it last reported. `total` is None if it gave none."""
+    """How far a job has come, as it last reported."""
 
     done: float
+    """How much of the work is done, in the job's own unit."""
     total: float | None
+    """How much there is in all, or None if the job did not say."""
     message: str
+    """What the job said that it is doing. May be empty."""
 
 
 class WaitingFor(NamedTuple):
-    """The sleep or wait that a job is in. `until` is None for a wait with no timeout."""
+    """The `sleep` or `wait_for` that a job is in."""
 
-    kind: str  # "sleep" or "message"
+    kind: str
+    """Either "sleep" or "message"."""
     name: str
+    """The name that was given to `sleep` or `wait_for`."""
     until: datetime | None
+    """When it ends at the latest, in UTC. None for a wait with no timeout."""
 
 
 class Attempt(NamedTuple):
-    """One line of history."""
+    """One attempt of a job that has ended, as `job.history` lists it."""
 
     job: "Job"
+    """The job that it belongs to."""
     number: int
-    started_at: datetime | None  # unknown if its runner died at once
+    """Counts from 1. An attempt that costs nothing, such as a `Retry`, shares its number with the next."""
+    started_at: datetime | None
+    """When it started, in UTC. None if that was never recorded, as when its runner died at once."""
     ended_at: datetime
+    """When it ended, in UTC."""
     outcome: str
+    """How it ended.
+
+    One of "done", "error", "retry", "review", "suspended" (to sleep or wait), "cancelled", "expired",
+    "interrupted" (by a shutdown) or "lost" (with its runner).
+    """
     error: str
+    """The error or the reason, as text. Empty if there was none."""
     traceback: str
+    """The traceback of what the handler raised. Empty if there was none."""
 
 
 def _moment(at: int) -> datetime | None:
@@ -72,9 +85,10 @@ def _moment(at: int) -> datetime | None:
 
 
 class Job(Generic[Result]):
-    """A job as it was when it was read. Each of its methods brings it up to date.
+    """One stored call of a task, as it was when it was read. Each of its actions brings it up to date.
 
-    `Result` is the type that its task returns.
+    `Result` is the type that its task returns. An action raises `WrongState` if the job's state does not
+    allow it, and `JobNotFound` if the job was deleted or pruned.
     """
 
     __slots__ = ("_data", "_result", "duplicate", "record", "site")
@@ -82,7 +96,8 @@ class Job(Generic[Result]):
     def __init__(self, site: Site, record: Record, duplicate: bool = False) -> None:
         self.site = site
         self.record = record
-        self.duplicate = duplicate  # the enqueue found this job holding the unique key, and added nothing
+        self.duplicate = duplicate
+        """True if the enqueue added nothing, because this job already held the `unique` key."""
         self._data: JobData | None = None
         self._result = ""
 
@@ -97,27 +112,33 @@ class Job(Generic[Result]):
 
     @property
     def data(self) -> JobData:
+        """The decoded body of its record. For pseudocron's own use."""
         self._data = self._data or read_job(self.record.body)
         return self._data
 
     @property
     def id(self) -> str:
+        """Its id, for `get_job` and `after=`. An id is never reused."""
         return self.record.key.removeprefix(KEY)
 
     @property
     def name(self) -> str:
+        """The name of its task or, for a run of an event or schedule, of its hook."""
         return self.data.name
 
     @property
     def hook(self) -> str:
+        """The hook that it fires. A task's is `my_execute_task_<name>`."""
         return self.data.hook
 
     @property
     def args(self) -> Any:
+        """Its args in their stored form, so a model or dataclass is a dict. May read the store."""
         return decode(self.encoded_args or "null")
 
     @property
     def encoded_args(self) -> str:
+        """Its args as the JSON text that is stored. May read the store."""
         if newer := attachments.read_new_args(self.site.store, self.data):
             return newer
         if not self.record.payload and (
@@ -128,22 +149,27 @@ class Job(Generic[Result]):
 
     @property
     def meta(self) -> dict[str, Any]:
+        """The dict that was given as `meta=`, with what the `job_meta` filter and tracing added."""
         return decode(self.data.meta or "{}")  # type: ignore[no-any-return]
 
     @property
     def state(self) -> State:
+        """One of "waiting", "running", "done", "failed", "review" or "cancelled". `refresh` updates it."""
         return lanes.state_of(self.record.lane)
 
     @property
     def queue(self) -> str:
+        """The name of its queue."""
         return self.data.queue
 
     @property
     def priority(self) -> int:
+        """Its priority. Lower runs first."""
         return self.data.priority
 
     @property
     def unique(self) -> str | None:
+        """Its `unique` key as a string, or None."""
         return self.data.unique or None
 
     @property
@@ -158,7 +184,7 @@ class Job(Generic[Result]):
 
     @property
     def max_attempts(self) -> int | None:
-        """None if it retries for ever."""
+        """How many attempts it may spend. None if it retries for ever."""
         allowed = allowed_attempts(self.data)
         return None if allowed == UNLIMITED else allowed
 
@@ -184,6 +210,7 @@ class Job(Generic[Result]):
 
     @property
     def progress(self) -> Progress | None:
+        """What it last reported, or None. While it waits for its parents, how many of them have ended."""
         data = self.data
         if data.blockers and self.state == "waiting":
             return Progress(data.parents - data.blockers, data.parents, "")
@@ -191,7 +218,7 @@ class Job(Generic[Result]):
 
     @property
     def waiting_for(self) -> WaitingFor | None:
-        """The `sleep` or `wait_for` that it is in."""
+        """The `sleep` or `wait_for` that it is in, or None."""
         if not (wait := self.data.wait) or self.state != "waiting":
             return None
         until = to_datetime(wait.until) if wait.until < FOREVER else None
@@ -204,6 +231,7 @@ class Job(Generic[Result]):
 
     @property
     def created_at(self) -> datetime:
+        """When it was queued, in UTC."""
         return to_datetime(self.data.created)
 
     @property
@@ -213,10 +241,12 @@ class Job(Generic[Result]):
 
     @property
     def started_at(self) -> datetime | None:
+        """When its latest attempt started, in UTC. None if none has."""
         return _moment(self.data.started)
 
     @property
     def finished_at(self) -> datetime | None:
+        """When it ended or went into review, in UTC. None while it is waiting or running."""
         return None if self.state in ("waiting", "running") else to_datetime(self.record.at)
 
     @property
@@ -238,7 +268,7 @@ class Job(Generic[Result]):
 
     @property
     def history(self) -> list[Attempt]:
-        """The attempts that have ended, oldest first."""
+        """The last 100 attempts that have ended, oldest first."""
         keys = attempt_keys(self.record.key, self.data)
         found = self.site.store.get(keys)
         records = [found[key] for key in keys if key in found]
@@ -263,12 +293,14 @@ class Job(Generic[Result]):
         return self
 
     def refresh(self) -> Self:
+        """Read the job again, and return it. Raises `JobNotFound` if it was deleted or pruned."""
         return self._become(self.site.store.get([self.record.key], payloads=False).get(self.record.key))
 
     def wait(self, timeout: Span | None = None) -> Self:
-        """Return this job once it is done, failed, cancelled or in review. Raises `TimeoutError`.
+        """Return this job once it is done, failed, cancelled or in review.
 
-        Inside a job, the awaited one gets a thread of its own, and the wait can be cancelled.
+        Raises `TimeoutError` after `timeout`, which is seconds or a timedelta. By default it waits for ever.
+        Inside a job, the awaited job gets a thread of its own, and the wait can be cancelled.
         """
         with closing(self._pauses_until_ended(timeout)) as pauses:
             for pause in pauses:
@@ -276,11 +308,14 @@ class Job(Generic[Result]):
         return self
 
     def retry(self) -> Self:
-        """Queue a failed or cancelled job again, with all its attempts. Finished steps stay finished."""
+        """Queue a failed or cancelled job again, with all its attempts and no expiry.
+
+        Its finished steps stay finished. Raises `WrongState` in any other state.
+        """
         return self._become(actions.apply(self.site, "retry", self.record.key))
 
     def run_now(self) -> Self:
-        """Make a waiting job due now."""
+        """Make a waiting job due now, which also ends a sleep. Raises `WrongState` in any other state."""
         return self._become(actions.apply(self.site, "run", self.record.key))
 
     def cancel(self) -> Self:
@@ -288,16 +323,22 @@ class Job(Generic[Result]):
         return self._become(actions.apply(self.site, "cancel", self.record.key))
 
     def approve(self, data: object = True) -> Self:
-        """Run a job that is in review again, with `data` as `current_job().approval`."""
+        """Run a job that is in review again, with `data` as `current_job().approval`.
+
+        Raises `WrongState` if it is not in review.
+        """
         approval = encode(True if data is None else data, "the approval")
         return self._become(actions.apply(self.site, "approve", self.record.key, approval))
 
     def reject(self, reason: str = "") -> Self:
-        """End a job that is in review, as cancelled."""
+        """Cancel a job that is in review, and record `reason`. Raises `WrongState` in any other state."""
         return self._become(actions.apply(self.site, "reject", self.record.key, reason))
 
     def send(self, name: str, value: object = None) -> Self:
-        """Give the job a message for its `wait_for(name)`, before or during that wait."""
+        """Give the job a message for its `wait_for(name)`, before or during that wait.
+
+        `value` may be anything that args can be. Raises `WrongState` once the job is done or cancelled.
+        """
         message = f"sent:{new_id()}", check_name(name, "a message's name", 150), encode(value, "the message")
         record = change_jobs(
             self.site, lambda change: actions.send_message(change, self.record.key, *message)
@@ -306,7 +347,10 @@ class Job(Generic[Result]):
         return self._become(record)
 
     def delete(self) -> None:
-        """Remove a job that is not running, with its history. Jobs that wait for it are cancelled."""
+        """Remove the job with its history, and cancel the jobs that need its success.
+
+        Raises `WrongState` while it is running.
+        """
         actions.apply(self.site, "delete", self.record.key)
 
     arefresh = twin(refresh)
@@ -319,7 +363,7 @@ class Job(Generic[Result]):
     adelete = twin(delete)
 
     async def await_(self, timeout: Span | None = None) -> Self:
-        """`wait`, for async code."""
+        """`wait`, without blocking the event loop."""
         with closing(self._pauses_until_ended(timeout)) as pauses:
             await sleep_through(pauses)
         return self
@@ -372,7 +416,7 @@ class Job(Generic[Result]):
 
 
 def encode_step_result(step: steps.StepData, result: object) -> str:
-    """As `encode`, and the result may hold jobs. Each is kept as it is now, since it may be pruned later."""
+    """`encode`, for a result that may hold `Job`s. Their records are copied in, as they may be pruned."""
 
     def without_jobs(value: object) -> object:
         if isinstance(value, Job):
@@ -391,6 +435,8 @@ def encode_step_result(step: steps.StepData, result: object) -> str:
 
 
 def decode_step_result(site: Site, step: steps.StepData, payload: str) -> Any:
+    """Undo `encode_step_result`."""
+
     def with_jobs(value: Any) -> Any:
         if type(value) is dict and _JOB_TAG in value:
             key, lane, at, body, duplicate = value[_JOB_TAG]

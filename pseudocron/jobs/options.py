@@ -29,25 +29,50 @@ from pseudocron.site.site import Site
 MAX_META = 8000  # bytes; every list of jobs reads it
 _EXCLUSIVE = [("delay", "run_at"), ("session", "on_commit")]
 _EXCLUSIVE += [("debounce", other) for other in ("delay", "run_at", "after", "unique_for")]
-_SURELY_A_TIME = 1e9  # as seconds from now it would be 31 years
+_SURELY_A_TIME = 1e9  # a larger number is a Unix time, since as a span it would be over 31 years
 
 
 class JobOptions(TypedDict, total=False):
+    """The options of one job, which win over its task's. A span is seconds or a timedelta."""
+
     priority: int | None
+    """Lower runs first, from -1,000,000 to 1,000,000. By default the task's, or 0."""
     delay: Span | None
+    """Start no sooner than this span from now. Not with `run_at`."""
     run_at: Time | None
+    """Start no sooner than this time: Unix seconds or an aware datetime. By default, now."""
     queue: str | None
+    """A name by which to pause jobs, or give them to certain processes. By default, the task's."""
     max_attempts: Attempts | None
+    """A number, or "forever". 1 means at most once. By default the task's, or 20."""
     timeout: Span | None
+    """The time limit of each attempt, as a span. By default the task's, or 1 hour."""
     expires: Span | datetime | None
+    """Fail the job if it is still waiting at this time, or this span after it is due."""
     unique: str | int | UUID | None
+    """While an unfinished job of this task has this key, return that job and add none."""
     after: Job | str | Iterable[Job | str] | None
+    """Wait for these jobs or ids, which must exist. The job reads them as `parents`."""
     run_if: RunIf | None
+    """When a job with `after` runs.
+
+    "done" (the default): once all its parents have succeeded. "failed": once all have ended, and one failed
+    or was cancelled. "ended": once all have ended, in any way.
+    """
     debounce: Span | tuple[Span, Span] | None
+    """With `unique`: run this span after the last enqueue, with the newest args.
+
+    `(span, longest)` also bounds the wait from the first. Not with `delay`, `run_at`, `after` or
+    `unique_for`.
+    """
     meta: Mapping[str, object] | None
+    """A dict of up to 8,000 bytes as JSON, read as `job.meta`."""
     session: Any
+    """A SQLAlchemy session on the store's database. The job commits or rolls back with it."""
     unique_for: Span | Literal["forever"] | None
+    """Keep the `unique` key for this span after a success, or "forever". By default, the task's."""
     on_commit: Any
+    """A SQLAlchemy session on any database. The job is written right after it commits."""
 
 
 @lru_cache(maxsize=4096)
@@ -133,7 +158,7 @@ def _parents(after: object) -> list[str]:
 
 
 def _was_pruned(job: Job) -> bool:
-    """`unique_for` can return a job that succeeded so long ago."""
+    """Under `unique_for`, an enqueue can return a done job that has since been pruned. That needs no wait."""
     return job.duplicate and job.state == "done" and not job.site.store.get([job.record.key])
 
 

@@ -1,7 +1,4 @@
-"""Finding and counting jobs and attempts.
-
-Whether a job holds a text, as a person sees the job and not as it is stored.
-"""
+"""Finding and counting jobs and attempts, by state, name, queue, unique key or text."""
 
 import json
 import re
@@ -22,68 +19,21 @@ from pseudocron.model.record import Record
 from pseudocron.site.site import Site
 from pseudocron.stores.protocol import Position
 
-_SHORTEST_ID_PART = 8  # ids start with a time, so most of them hold any shorter part of it
+_SHORTEST_ID_PART = 8  # ids start with a time, so a shorter text would match most of them
 _TYPE_TAG = '{"$pseudocron":'
-
-
-def text_matcher(text: str) -> Callable[[Job], bool]:
-    """Looks in the id, name, unique key, error and args, whatever the case."""
-    needle = text.lower()
-    # Args are stored as JSON with no spaces. The text may come from a value, or from JSON as it is shown.
-    escaped = json.dumps(needle, ensure_ascii=False)[1:-1]
-    in_args = [_loosely(form) for form in dict.fromkeys([needle, escaped])]
-    in_error = in_args[0]
-
-    def matches(job: Job) -> bool:
-        data = job.data
-        args = _shown_args(job.encoded_args if data.args or data.args_key else job.record.payload).lower()
-        for search in in_args:
-            if search(args):
-                return True
-        name = data.hook if needle.startswith(TASK_PREFIX) else data.name
-        return bool(
-            needle in name.lower()
-            or (data.error and in_error(data.error.lower()))
-            or needle in data.unique.lower()
-            or (len(needle) >= _SHORTEST_ID_PART and needle in job.id)
-        )
-
-    return matches
-
-
-def _loosely(needle: str) -> Callable[[str], object]:
-    """A search in which a space stands for any spaces, and beside JSON's punctuation for none as well."""
-    words = needle.split()
-    if len(words) < 2:
-        return re.compile(re.escape(needle)).search
-    pattern = re.escape(words[0])
-    for before, word in pairwise(words):
-        optional = before[-1] in ":,[{" or word[0] in "]}"
-        pattern += (r"\s*" if optional else r"\s+") + re.escape(word)
-    return re.compile(pattern).search
-
-
-def _shown_args(payload: str) -> str:
-    if _TYPE_TAG not in payload:
-        return payload
-    return json.dumps(decode(payload), ensure_ascii=False, separators=(",", ":"), default=as_text)
-
-
-def as_text(value: object) -> str:
-    """A value of a type that JSON lacks, as it is shown."""
-    return value.isoformat() if isinstance(value, datetime) else str(value)
-
 
 _ID = re.compile("[0-9a-f]{24}")
 _CURSOR = re.compile(r"([0-9]{1,16})-([\w:]{1,80})", re.ASCII)
-_LOOKS = 3
+_LISTING_TRIES = 3  # how often a search starts again if jobs moved to new lanes meanwhile
 
 
 class Page(list[Job]):
-    """Jobs, newest first. Pass `cursor` to the same search to go on; it is None after the last page."""
+    """A list of jobs, newest first, with the `cursor` that leads to the next page."""
 
     cursor: str | None = None
-    searched = 0  # how many jobs were looked at
+    """Pass this to the same search for the next page. None after the last."""
+    searched = 0
+    """How many jobs were looked at to fill this page."""
 
 
 def get_job(site: Site, job_id: str) -> Job | None:
@@ -137,7 +87,7 @@ def find_jobs(
     `text` is looked for in the id, name, unique key, args and error. With `effort`, the search stops after
     reading about that many records, so a page can be short and still have a cursor.
     """
-    has_text = text_matcher(text) if text else None
+    has_text = _text_matcher(text) if text else None
 
     def matches(job: Job) -> bool:
         return (
@@ -165,7 +115,7 @@ def find_jobs(
         return read([unique_keys.tag_lane(unique)])
     prefixes = [prefix for state in states for prefix in lanes.STATES[state]]
     names = set(_lanes(site, prefixes, name, queue))
-    for _ in range(_LOOKS):
+    for _ in range(_LISTING_TRIES):
         page = read(names)
         # A job that moved to a new lane between the listing and the read would seem not to exist.
         if page.cursor or text or (listed := set(_lanes(site, prefixes, name, queue))) == names:
@@ -217,7 +167,7 @@ def _page(
 def dependants(
     site: Site, parent_ids: Collection[str], kinds: Sequence[str], limit: int
 ) -> list[tuple[str, Job]]:
-    """The jobs that were queued after one of these, each with its id. `kinds` are lanes of edges."""
+    """Pairs of a parent's id and a job that was queued after it. `kinds` are the prefixes of edges' lanes."""
     pairs = []
     names = [kind + KEY + one for one in parent_ids for kind in kinds]
     for edge in site.store.scan(names, limit, payloads=False):
@@ -242,3 +192,51 @@ def history(
     return [
         jobs[job_id].as_attempt(record) for job_id, record in zip(ids, records, strict=True) if job_id in jobs
     ]
+
+
+def _text_matcher(text: str) -> Callable[[Job], bool]:
+    """Looks in the id, name, unique key, error and args as they are shown, whatever the case."""
+    needle = text.lower()
+    # Args are stored as JSON with no spaces. The text may come from a value, or from JSON as it is shown.
+    escaped = json.dumps(needle, ensure_ascii=False)[1:-1]
+    in_args = [_loosely(form) for form in dict.fromkeys([needle, escaped])]
+    in_error = in_args[0]
+
+    def matches(job: Job) -> bool:
+        data = job.data
+        args = _shown_args(job.encoded_args if data.args or data.args_key else job.record.payload).lower()
+        for search in in_args:
+            if search(args):
+                return True
+        name = data.hook if needle.startswith(TASK_PREFIX) else data.name
+        return bool(
+            needle in name.lower()
+            or (data.error and in_error(data.error.lower()))
+            or needle in data.unique.lower()
+            or (len(needle) >= _SHORTEST_ID_PART and needle in job.id)
+        )
+
+    return matches
+
+
+def _loosely(needle: str) -> Callable[[str], object]:
+    """A search in which a space matches any white space or, next to JSON's punctuation, none."""
+    words = needle.split()
+    if len(words) < 2:
+        return re.compile(re.escape(needle)).search
+    pattern = re.escape(words[0])
+    for before, word in pairwise(words):
+        optional = before[-1] in ":,[{" or word[0] in "]}"
+        pattern += (r"\s*" if optional else r"\s+") + re.escape(word)
+    return re.compile(pattern).search
+
+
+def _shown_args(payload: str) -> str:
+    if _TYPE_TAG not in payload:
+        return payload
+    return json.dumps(decode(payload), ensure_ascii=False, separators=(",", ":"), default=as_text)
+
+
+def as_text(value: object) -> str:
+    """A value of a type that JSON lacks, as it is shown."""
+    return value.isoformat() if isinstance(value, datetime) else str(value)

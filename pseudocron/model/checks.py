@@ -1,6 +1,6 @@
-"""Checks of what callers pass in. Each returns the value in the form that is used inside.
+"""Checking the names, numbers, times and zones that callers pass in, and putting spans into words.
 
-Spans of time in words.
+Each check returns the value in the form that is used inside. `what` names the value in its error.
 """
 
 from collections.abc import Iterable, Mapping
@@ -20,6 +20,8 @@ EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
 LAST_TIME = (datetime(2201, 1, 1, tzinfo=UTC) - EPOCH) // MICROSECOND - 1
 LONGEST_SPAN = timedelta(days=36_525) // MICROSECOND
+
+_UNIT_SECONDS = {"year": 31_557_600, "week": 604_800, "day": 86_400, "hour": 3600, "minute": 60}
 
 
 def check_name(value: object, what: str, limit: int = 191) -> str:
@@ -137,16 +139,13 @@ def _wrong_type(value: object, what: str, expected: str) -> InvalidInput:
     return InvalidInput(f"{what} must be {expected}, not {type(value).__name__}.")
 
 
-_SECONDS = {"year": 31_557_600, "week": 604_800, "day": 86_400, "hour": 3600, "minute": 60}
-
-
 def span_words(seconds: float, *, exact: bool = False) -> str:
     """Such as "120 ms" or "2 hours 5 minutes": the two largest units, or with `exact` all that it takes."""
     if exact:
-        return count_words(_split(seconds, "week", "day", "hour", "minute"))
+        return count_words(_split_into_units(seconds, "week", "day", "hour", "minute"))
     if seconds < 0.9995:
         return f"{max(seconds, 0) * 1000:.0f} ms"
-    counts = list(_split(round(seconds), "year", "day", "hour", "minute").items())
+    counts = list(_split_into_units(round(seconds), "year", "day", "hour", "minute").items())
     largest = next(place for place, (_, count) in enumerate(counts) if count)
     return count_words(dict(counts[largest : largest + 2]))
 
@@ -156,8 +155,8 @@ def count_words(counts: Mapping[str, float]) -> str:
     return " ".join(f"{n:.8g} {unit}{'' if n == 1 else 's'}" for unit, n in counts.items() if n)
 
 
-def _split(seconds: float, *units: str) -> dict[str, float]:
+def _split_into_units(seconds: float, *units: str) -> dict[str, float]:
     counts = {}
     for unit in units:
-        counts[unit], seconds = divmod(seconds, _SECONDS[unit])
+        counts[unit], seconds = divmod(seconds, _UNIT_SECONDS[unit])
     return {**counts, "second": round(seconds, 6)}

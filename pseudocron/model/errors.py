@@ -1,4 +1,4 @@
-"""Errors that pseudocron raises, and exceptions that a job raises to steer its own fate."""
+"""Errors that pseudocron raises, and the exceptions that decide what becomes of a running job."""
 
 from datetime import timedelta
 
@@ -56,7 +56,11 @@ class StoreMissing(StoreError):
 
 
 class Retry(Exception):
-    """Raise in a job to run it again later without spending an attempt. After `limit` of these, it fails."""
+    """Raise in a job to run it again later, without spending an attempt.
+
+    `after` is the wait, in seconds or as a timedelta, and by default the task's back-off. `Retry(30)` means
+    `Retry(after=30)`. After `limit` of these the job fails; by default there is no limit.
+    """
 
     def __init__(
         self, message: object = "", *, after: float | timedelta | None = None, limit: int | None = None
@@ -102,7 +106,7 @@ class Suspended(JobStopped):
 
 
 class StepFailure(JobStopped):
-    """A step cannot be taken safely, which fails the job even if it catches the errors of its steps."""
+    """A step cannot be taken safely. This fails the job, even one that catches its steps' errors."""
 
 
 class StepUnmatched(JobStopped):
@@ -124,7 +128,7 @@ def leaves(error: BaseException) -> list[BaseException]:
 
 
 def unwrap_steering(error: BaseException) -> BaseException:
-    """A TaskGroup wraps whatever its tasks raise. If all of that steers the job, the first decides."""
+    """A TaskGroup wraps what its tasks raise. If all of those are in `STEERING`, return the first."""
     errors = leaves(error)
     return errors[0] if all(isinstance(one, STEERING) for one in errors) else error
 

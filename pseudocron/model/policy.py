@@ -19,23 +19,50 @@ Errors = type[BaseException] | tuple[type[BaseException], ...]
 UNLIMITED = 2**31
 FIRST_BACKOFF = 10 * SECOND
 LONGEST_BACKOFF = 6 * 3600 * SECOND
-MAX_DEATHS = 5
+MAX_DEATHS = 5  # how often a job may take its process down before it is given up
 FREE_CUT_OFFS = 3  # after this many shutdowns have stopped a job in a thread, each spends an attempt
 
 
 class PolicyOptions(TypedDict, total=False):
+    """The options of `@task`, `@on`, `add_action` and `@recurring`. A span is seconds or a timedelta."""
+
     max_attempts: Attempts
+    """How many attempts a job has, or "forever". 1 means at most once. 20 by default."""
     backoff: Span | Sequence[Span] | Callable[[int], Span]
+    """The wait before a retry: a span, a list whose last span repeats, or a function.
+
+    The function takes the attempt's number. By default 10 s, doubling up to 6 hours, less up to 15%.
+    """
     retry_on: Errors
+    """The exception classes that are retried. Any other fails the job at once. By default, all."""
     timeout: Span | None
+    """The time limit of each attempt, as a span, or None for no limit. 1 hour by default.
+
+    Only with `isolate=True` can it stop a job that is blocked or computing.
+    """
     concurrency: int
+    """How many of its jobs may run at once, across all runners. By default, no limit."""
     concurrency_key: str | Callable[..., object]
+    """Count `concurrency` for each key, which makes its default 1.
+
+    An arg's name, or a function that takes the args as one value and returns a string or number.
+    """
     rate: tuple[int, Span]
+    """`(starts, span)` across all runners, such as `(10, 60)` for ten a minute. By default, no limit."""
     rate_key: str | Callable[..., object]
+    """Count `rate` for each key: an arg's name, or a function as for `concurrency_key`."""
     queue: str
+    """A name by which to pause jobs, or give them to certain processes. "default" by default."""
     expires: Span
+    """Fail a job that is still waiting this span after it is due. By default, never."""
     unique_for: Span | Literal["forever"]
+    """Keep a job's `unique` key for this span after a success, or "forever". By default, not at all."""
     isolate: bool | None
+    """True runs its jobs in a separate process, which outlives a web worker and can be stopped.
+
+    By default they run in a thread. False says so on purpose, and silences the advice to isolate a task that
+    computes.
+    """
 
 
 def default_backoff(attempt: int) -> int:

@@ -1,7 +1,4 @@
-"""Whether waiting work is moving, and if not, why.
-
-Jobs that wait for a job that has failed or was cancelled, and so cannot run until a person acts.
-"""
+"""The health checks about waiting work: overdue jobs, missing handlers, and jobs behind a failed parent."""
 
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -21,8 +18,13 @@ from pseudocron.stores.transaction import Transaction
 
 _BETWEEN_JOBS = 10 * SECOND  # a runner that holds nothing, and ended nothing for this long, is idle
 
+_ENDED = ("failed", "cancelled")
+_SAMPLE = 200  # records of each kind, so that the cost does not follow the size of the store
+_OLDEST_OF_A_TASK = 10
+
 
 def overdue(reading: Reading) -> Iterator[Finding]:
+    """Work that has been due for longer than `PATIENCE`, and whether anything is running it."""
     late = [lane for lane in reading.waiting_lanes if lane.waited >= PATIENCE]
     moving, queues = reading.taken_lately({lane.hook for lane in late}), reading.runtime.settings.queues
     busy = bool(late) and _busy(reading)
@@ -33,30 +35,29 @@ def overdue(reading: Reading) -> Iterator[Finding]:
         elif lane.hook in registry.handlers:
             (unserved if queues and lane.queue not in queues else behind if busy else stalled).append(lane)
     if stalled:
-        message = f"Nothing is running {_waiting(stalled)}."
-        yield Finding("overdue", "error", message, _stall_advice(reading), _page(stalled))
+        message = f"Nothing is running {_waiting_words(stalled)}."
+        yield Finding("overdue", "error", message, _stall_advice(reading), _page_link(stalled))
     if unserved:
-        message = (
-            f"No runner serves the queue {listing(one.queue for one in unserved)}: {_waiting(unserved)}."
-        )
+        names = listing(one.queue for one in unserved)
+        message = f"No runner serves the queue {names}: {_waiting_words(unserved)}."
         advice = "Start `pseudocron worker` for that queue, or add it to the `queues` setting."
-        yield Finding("overdue", "error", message, advice, _page(unserved))
+        yield Finding("overdue", "error", message, advice, _page_link(unserved))
     if behind:
         advice = "If it does not catch up, raise `threads` or `runners`, or add a `pseudocron worker`."
-        message = f"Jobs are running, but there is a backlog of {_waiting(behind)}."
-        yield Finding("overdue", "warning", message, advice, _page(behind))
+        message = f"Jobs are running, but there is a backlog of {_waiting_words(behind)}."
+        yield Finding("overdue", "warning", message, advice, _page_link(behind))
     missed = [
         WaitingLane(one.name, "", one.late) for one in reading.schedules if not (one.paused or one.orphaned)
     ]
     if missed:
         level: Level = "warning" if reading.running else "error"
-        message = f"Nothing has started the schedule {_waiting(missed)}."
+        message = f"Nothing has started the schedule {_waiting_words(missed)}."
         yield Finding("overdue", level, message, _stall_advice(reading), "schedules")
     if not (late or missed):
         yield Finding("overdue", "ok", "No work is overdue.")
 
 
-def _page(waiting: list[WaitingLane]) -> str:
+def _page_link(waiting: list[WaitingLane]) -> str:
     first = waiting[0]
     return link("schedules", q=first.name) if first.events else link("jobs", state="waiting", name=first.name)
 
@@ -67,7 +68,7 @@ def _busy(reading: Reading) -> bool:
     return bool(reading.running) or reading.now - stats.last_activity(reading.runtime) < lately
 
 
-def _waiting(waiting: list[WaitingLane]) -> str:
+def _waiting_words(waiting: list[WaitingLane]) -> str:
     return f"{listing(lane.name for lane in waiting)}, due {span(waiting[0].waited)} ago"
 
 
@@ -89,6 +90,7 @@ def _stall_advice(reading: Reading) -> str:
 
 
 def unhandled(reading: Reading) -> Iterator[Finding]:
+    """Jobs and schedules that neither this process nor, lately, any other has a handler for."""
     waiting = [lane for lane in reading.waiting_lanes if lane.hook not in registry.handlers]
     moving, producer = (
         reading.taken_lately({lane.hook for lane in waiting}),
@@ -105,10 +107,10 @@ def unhandled(reading: Reading) -> Iterator[Finding]:
             yield Finding("unhandled", "ok", "No job is waiting for a missing handler.")
         return
     first = waiting[0]
-    what = _waiting(waiting) if first.waited > 0 else listing(lane.name for lane in waiting)
+    what = _waiting_words(waiting) if first.waited > 0 else listing(lane.name for lane in waiting)
     if producer:
         advice = "Check that the site or worker that has their handlers is running."
-        yield Finding("unhandled", "warning", f"No runner has taken {what}.", advice, _page(waiting))
+        yield Finding("unhandled", "warning", f"No runner has taken {what}.", advice, _page_link(waiting))
         return
     known = [hook.removeprefix(TASK_PREFIX) for hook in list(registry.handlers)]
     advice = (
@@ -116,7 +118,7 @@ def unhandled(reading: Reading) -> Iterator[Finding]:
         f"them, set `produce_only`.{nearest(first.name, known)}"
     )
     level: Level = "error" if first.waited >= PATIENCE else "warning"
-    yield Finding("unhandled", level, f"There is no handler for {what}.", advice, _page(waiting))
+    yield Finding("unhandled", level, f"There is no handler for {what}.", advice, _page_link(waiting))
 
 
 def _unhandled_schedules(reading: Reading) -> list[str]:
@@ -126,17 +128,14 @@ def _unhandled_schedules(reading: Reading) -> list[str]:
     return [name for name, hook in hooks.items() if hook not in elsewhere]
 
 
-_ENDED = ("failed", "cancelled")
-_SAMPLE = 200  # records of each kind, so that the cost does not follow the size of the store
-_OLDEST_OF_A_TASK = 10
-
-
 def stranded(reading: Reading) -> Iterator[Finding]:
+    """Jobs that wait for a failed or cancelled parent, and so cannot run until a person acts."""
     runtime = reading.runtime
     held = list(runtime.store.lanes(lanes.HELD))
     if not held:
         return
-    # The latest failures show a new case at once. An old case has become one of the oldest waiting jobs.
+    # Reading every job would cost too much, so take two samples. A parent that failed lately is among the
+    # latest failures, and one that failed long ago has its dependants among the oldest waiting jobs.
     latest = search.find_jobs(runtime, states=_ENDED, limit=_SAMPLE)
     candidates = {*latest, *_parents_of_oldest(runtime, held)}
     parents = {job.id: job for job in candidates if job.state in _ENDED and job.data.dependants}

@@ -6,11 +6,12 @@ from importlib import import_module
 from werkzeug.wrappers import Request, Response
 
 from pseudocron.model.errors import StoreError
-from pseudocron.monitor.health import Finding, Health, check
+from pseudocron.monitor.health import Health, check
+from pseudocron.monitor.reading import Finding
 from pseudocron.runtime import Runtime
 from pseudocron.web import tokens
 
-# Says no more than this, since the caller's token could not be checked.
+# With the store down, the caller's token cannot be checked, so the reply gives no details.
 _STORE_DOWN = Finding("store", "error", "The store is not available.", "`pseudocron doctor` names the cause.")
 
 

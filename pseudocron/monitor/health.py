@@ -1,9 +1,4 @@
-"""One set of checks behind `doctor`, the dashboard's overview and the health endpoint.
-
-The last loopback's result, in words.
-
-Findings about where jobs run.
-"""
+"""The checks behind `doctor`, the dashboard's overview and the health endpoint. `_CHECKS` lists them."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -11,7 +6,7 @@ from typing import NamedTuple
 
 from pseudocron.jobs import search, status
 from pseudocron.jobs.job import Job
-from pseudocron.jobs.snapshot import Snapshot, read_lease
+from pseudocron.jobs.snapshot import read_lease
 from pseudocron.model import lanes
 from pseudocron.model.errors import StoreError, StoreMissing
 from pseudocron.model.job import TASK_PREFIX
@@ -23,12 +18,12 @@ from pseudocron.runtime import Runtime
 from pseudocron.site.registry import registry
 from pseudocron.stores.protocol import OlderFormat
 
-_NORMAL = {
+_LOOPBACK_NORMAL = {
     "ok": "reached the runner",
     "no-address": "had no address to go to, so jobs run in the process that finds them",
     "other-code": "reached a process with other hooks, as happens during a deploy",
 }
-_FAULTS = {
+_LOOPBACK_FAULTS = {
     "unauthorized": (
         "was refused",
         "Exempt /_pseudocron/run from the sign-in in front of it, or put user:password in `loopback_url`",
@@ -46,66 +41,10 @@ _FAULTS = {
     ),
 }
 
-
-def loopback(reading: Reading) -> Iterator[Finding]:
-    """A fault is only a warning, since the runner then starts in the process that sent the request."""
-    used = reading.runtime.settings.trigger not in ("thread", "off")
-    if not (report := used and status.latest(reading.runtime.store, "loopback")):
-        return
-    cause, detail = report.facts["cause"], report.facts["detail"]
-    subject = f"The last loopback, {span(reading.now - report.at)} ago,"
-    if cause in _NORMAL:
-        yield Finding("loopback", "ok", f"{subject} {_NORMAL[cause]}.")
-    else:
-        what, advice = _FAULTS.get(cause, (f"failed: {cause}", "Check `loopback_url`"))
-        advice += '. Jobs still run, in the process that finds them; trigger="thread" skips the loopback.'
-        yield Finding("loopback", "warning", f"{subject} {what} ({detail}).", advice)
-
-
-def findings(runtime: Runtime, snapshot: Snapshot) -> Iterator[Finding]:
-    stuck = [job_id for record in snapshot.leases[0] for job_id in read_lease(record.body).stuck]
-    if jobs := search.get_jobs(runtime, stuck).values():
-        which = listing(f"{job.name} ({job.id})" for job in jobs)
-        message = (
-            f"{count(len(jobs), 'job')} stuck in a thread, long after a time limit or a cancel: {which}."
-        )
-        advice = (
-            "Restart the process to end it. With `isolate=True` and `timeout=`, the task's limit is hard."
-        )
-        yield Finding("stuck", "error", message, advice, link("jobs", state="running"))
-    for note in status.recent_notes(runtime.store, snapshot.now):
-        name, ago = note.hook.removeprefix(TASK_PREFIX), span(snapshot.now - note.at)
-        undecided = not registry.policy(note.hook).isolate_is_set
-        if note.kind == "no-process":
-            message = f"Isolated jobs run in threads, since no process could be started {ago} ago."
-            yield Finding("isolation", "warning", message, f"{note.reason}.")
-        elif note.kind == "computes" and undecided:
-            message = (
-                f"A job of {name} computed for {note.reason} in a web worker {ago} ago, which slows pages."
-            )
-            yield Finding("isolation", "warning", message, "Give its task `isolate=True`.")
-        elif note.kind == "blocks-loop":
-            message = (
-                f"A job of {name} ({note.reason}) blocked the event loop {ago} ago, holding up the rest."
-            )
-            advice = "Give its blocking call to `asyncio.to_thread`, or make its handler a plain `def`."
-            yield Finding("event-loop", "warning", message, advice)
-        elif note.kind == "cut-off" and not registry.policy(note.hook).isolate:
-            job = search.get_job(runtime, note.reason)
-            if job and job.data.cut_offs >= FREE_CUT_OFFS and job.state not in ("done", "cancelled"):
-                message = (
-                    f"Shutdowns have cut off a job of {name} ({job.id}) {job.data.cut_offs} times in a row."
-                )
-                advice = "Give its task `isolate=True`, or split its work into steps."
-                yield Finding("isolation", "error", message, advice, link("job", id=job.id))
-
-
-__all__ = ["Finding", "Health", "check"]
-
 OFTEN = 3  # interruptions of one job
 _RECENT_ATTEMPTS = 200
 _NEXT_IN_A_LANE = 5
-_ORDER = ("error", "warning", "ok")
+_WORST_FIRST = ("error", "warning", "ok")
 
 
 class Health(NamedTuple):
@@ -126,7 +65,7 @@ class Health(NamedTuple):
 
 
 def check(runtime: Runtime) -> Health:
-    """Never raises, and only reads."""
+    """Run every check. Never raises, and only reads."""
     findings: list[Finding] = []
     try:
         reading = Reading(runtime)
@@ -146,7 +85,7 @@ def check(runtime: Runtime) -> Health:
         runtime.log.seldom("health", logging.ERROR, "A health check raised", error=error)
         message = f"The checks stopped at a {type(error).__name__}."
         findings.append(Finding("health", "error", message, "The log has the traceback."))
-    return Health(sorted(findings, key=lambda finding: _ORDER.index(finding.level)))
+    return Health(sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.level)))
 
 
 def _store(reading: Reading) -> Iterator[Finding]:
@@ -187,6 +126,21 @@ def _abandoned(reading: Reading) -> Iterator[Finding]:
         )
 
 
+def _loopback(reading: Reading) -> Iterator[Finding]:
+    """A fault is only a warning, since the runner then starts in the process that sent the request."""
+    used = reading.runtime.settings.trigger not in ("thread", "off")
+    if not (report := used and status.latest(reading.runtime.store, "loopback")):
+        return
+    cause, detail = report.facts["cause"], report.facts["detail"]
+    subject = f"The last loopback, {span(reading.now - report.at)} ago,"
+    if cause in _LOOPBACK_NORMAL:
+        yield Finding("loopback", "ok", f"{subject} {_LOOPBACK_NORMAL[cause]}.")
+    else:
+        what, advice = _LOOPBACK_FAULTS.get(cause, (f"failed: {cause}", "Check `loopback_url`"))
+        advice += '. Jobs still run, in the process that finds them; trigger="thread" skips the loopback.'
+        yield Finding("loopback", "warning", f"{subject} {what} ({detail}).", advice)
+
+
 def _broker(reading: Reading) -> Iterator[Finding]:
     settings = reading.runtime.settings
     if not settings.broker:
@@ -219,6 +173,46 @@ def _time_limits(reading: Reading) -> Iterator[Finding]:
         )
 
 
+def _where_jobs_run(reading: Reading) -> Iterator[Finding]:
+    """Jobs that are stuck in a thread, and what runners have noted about tasks that need a process."""
+    runtime, snapshot = reading.runtime, reading.snapshot
+    stuck = [job_id for record in snapshot.leases[0] for job_id in read_lease(record.body).stuck]
+    if jobs := search.get_jobs(runtime, stuck).values():
+        which = listing(f"{job.name} ({job.id})" for job in jobs)
+        message = (
+            f"{count(len(jobs), 'job')} stuck in a thread, long after a time limit or a cancel: {which}."
+        )
+        advice = (
+            "Restart the process to end it. With `isolate=True` and `timeout=`, the task's limit is hard."
+        )
+        yield Finding("stuck", "error", message, advice, link("jobs", state="running"))
+    for note in status.recent_notes(runtime.store, snapshot.now):
+        name, ago = note.hook.removeprefix(TASK_PREFIX), span(snapshot.now - note.at)
+        undecided = not registry.policy(note.hook).isolate_is_set
+        if note.kind == "no-process":
+            message = f"Isolated jobs run in threads, since no process could be started {ago} ago."
+            yield Finding("isolation", "warning", message, f"{note.reason}.")
+        elif note.kind == "computes" and undecided:
+            message = (
+                f"A job of {name} computed for {note.reason} in a web worker {ago} ago, which slows pages."
+            )
+            yield Finding("isolation", "warning", message, "Give its task `isolate=True`.")
+        elif note.kind == "blocks-loop":
+            message = (
+                f"A job of {name} ({note.reason}) blocked the event loop {ago} ago, holding up the rest."
+            )
+            advice = "Give its blocking call to `asyncio.to_thread`, or make its handler a plain `def`."
+            yield Finding("event-loop", "warning", message, advice)
+        elif note.kind == "cut-off" and not registry.policy(note.hook).isolate:
+            job = search.get_job(runtime, note.reason)
+            if job and job.data.cut_offs >= FREE_CUT_OFFS and job.state not in ("done", "cancelled"):
+                message = (
+                    f"Shutdowns have cut off a job of {name} ({job.id}) {job.data.cut_offs} times in a row."
+                )
+                advice = "Give its task `isolate=True`, or split its work into steps."
+                yield Finding("isolation", "error", message, advice, link("job", id=job.id))
+
+
 def _retries(reading: Reading) -> Iterator[Finding]:
     attempts = search.history(reading.runtime, limit=_RECENT_ATTEMPTS, failures=True)
     unfinished = [one for one in attempts if one.job.state in ("waiting", "running")]
@@ -242,7 +236,10 @@ def _retries(reading: Reading) -> Iterator[Finding]:
 
 
 def _running_or_next(reading: Reading) -> list[Job]:
-    """Of each hook that has had errors, so that another's many errors cannot hide its few."""
+    """The running jobs, and the next few of each hook that has had errors.
+
+    The latest attempts alone would not do, since one hook's many errors would hide another's few.
+    """
     store = reading.runtime.store
     hooks = {lanes.parts(lanes.ATTEMPTS, lane)[0] for lane in store.lanes(lanes.ATTEMPTS)}
     of_jobs = [lane for lane in reading.snapshot.waiting if not lane.startswith(lanes.SCHEDULED)]
@@ -298,10 +295,10 @@ _CHECKS: tuple[Callable[[Reading], Iterator[Finding]], ...] = (
     backlog.unhandled,
     _runner,
     _abandoned,
-    loopback,
+    _loopback,
     _broker,
     _time_limits,
-    lambda reading: findings(reading.runtime, reading.snapshot),
+    _where_jobs_run,
     _retries,
     _failures,
     backlog.stranded,

@@ -1,7 +1,4 @@
-"""One reading of the store, which the health checks, the metrics and the reasons for waiting share.
-
-What a health check reports, and the wording that checks share.
-"""
+"""One reading of the store for health, metrics and the reasons for waiting, and a check's `Finding`."""
 
 from collections.abc import Collection, Iterable
 from functools import cached_property
@@ -25,6 +22,8 @@ Level = Literal["ok", "warning", "error"]
 PATIENCE = 600 * SECOND  # how long due work may wait: room for a deploy, or for a five-minute pinger
 COUNT_LIMIT = 10_000
 
+_MOST_LANES_READ = 100  # lanes whose first job is read
+
 
 class Finding(NamedTuple):
     check: str
@@ -45,9 +44,6 @@ def span(microseconds: int) -> str:
 def listing(names: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(names))
     return ", ".join(distinct[:5]) + (f" and {len(distinct) - 5:,} more" if len(distinct) > 5 else "")
-
-
-_HEADS = 100  # lanes whose first job is read
 
 
 class WaitingLane(NamedTuple):
@@ -73,6 +69,8 @@ class StoppedSchedule(NamedTuple):
 
 
 class Reading:
+    """The store at one moment. Each property is read when it is first used, and then kept."""
+
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.snapshot = Snapshot(runtime)
@@ -99,7 +97,7 @@ class Reading:
             opens, events = snapshot.opens_at(hook), name.startswith(lanes.SCHEDULED)
             if snapshot.is_paused(hook, queue) or opens > self.now:
                 continue
-            if at < self.now and len(found) < _HEADS:
+            if at < self.now and len(found) < _MOST_LANES_READ:
                 # A job added with a time in the past has waited only since it was added.
                 for head in self.runtime.store.scan([name], 1, payloads=False):
                     added = read_schedule(head.body).since if events else read_job(head.body).created

@@ -1,9 +1,7 @@
-"""Crontab strings, read by the rules of Debian's cron.
+"""Crontab strings, read by the rules of Debian's cron, also for when a zone's clocks change.
 
-Times on a zone's wall clock as instants, by the rules of Debian's cron for when the clocks change.
-
-cronsim and APScheduler are asked only about a clock that never changes, since each skips or repeats
-some times on one that does.
+cronsim and APScheduler each skip or repeat some times when the clocks change. So they are asked only about a
+clock in UTC, and `tick_in_zone` turns their answers into instants in the real zone.
 """
 
 import re
@@ -19,70 +17,10 @@ from pseudocron.model.errors import InvalidInput
 from pseudocron.model.record import FOREVER, SECOND
 
 # A wall time is held as the instant at which a clock in UTC shows it.
-# This gives the first one that matches, strictly after the one given, or FOREVER.
+# A `WallTimes` function gives the next wall time that matches, strictly after the one given, or FOREVER.
 WallTimes: TypeAlias = Callable[[int], int]
 
 _DAY = 86_400 * SECOND  # more than any zone is away from UTC
-
-
-def stored_zone(zone: tzinfo) -> str:
-    """The zone's name. Raises if another process could not find the zone by it."""
-    return zone_name(to_zone(zone_name(zone), "The trigger's time zone"))
-
-
-def is_fixed_time(hour: str, minute: str) -> bool:
-    return not hour.startswith("*") and not minute.startswith("*")
-
-
-def tick_in_zone(times: WallTimes, zone: tzinfo, after: int, *, fixed: bool) -> int:
-    """The first tick strictly after `after`, or FOREVER.
-
-    A `fixed` time ticks once if the clock shows it twice, and right after the jump if the clock skips it.
-    Any other ticks whenever the clock shows it.
-    """
-    if zone is UTC:
-        return times(after)
-
-    def search(wall: int) -> int:
-        while (wall := times(wall)) < FOREVER:
-            instants = _instants(wall, zone)
-            if fixed:
-                instants = instants[:1] or [_jump_over(wall, zone)]
-            for instant in instants:
-                if instant > after:
-                    return instant
-        return FOREVER
-
-    wall_now = _wall(after, zone)
-    tick = search(wall_now)
-    shown_again = max(_instants(wall_now, zone), default=after)
-    if shown_again > after and not fixed:
-        # The clocks are about to go back, so times that have passed will come round again.
-        change = _first_second(after, shown_again, lambda at: _wall(at, zone) - at != wall_now - after)
-        if tick >= change:
-            return search(_wall(change, zone) - 1)
-    return tick
-
-
-def _wall(instant: int, zone: tzinfo) -> int:
-    return from_datetime(to_datetime(instant).astimezone(zone).replace(tzinfo=UTC))
-
-
-def _instants(wall: int, zone: tzinfo) -> list[int]:
-    """When the zone's clock shows this time: once, twice or never."""
-    shown: datetime = to_datetime(wall)
-    readings = {from_datetime(shown.replace(tzinfo=zone, fold=fold)) for fold in (0, 1)}
-    return sorted(instant for instant in readings if _wall(instant, zone) == wall)
-
-
-def _jump_over(wall: int, zone: tzinfo) -> int:
-    return _first_second(wall - _DAY, wall + _DAY, lambda at: _wall(at, zone) > wall)
-
-
-def _first_second(low: int, high: int, reached: Callable[[int], bool]) -> int:
-    seconds = range(low - low % SECOND, high + SECOND, SECOND)
-    return seconds[bisect_left(seconds, True, key=reached)]
-
 
 _SHORTHANDS = {
     "@hourly": "0 * * * *",
@@ -148,16 +86,16 @@ class CrontabTrigger:
 
 
 def crontab(expression: str, tz: str | tzinfo | None = None) -> CrontabTrigger:
-    """A trigger for five crontab fields or a shorthand such as `@daily`.
+    """A trigger for `recurring`, from five crontab fields or a shorthand such as `@daily`.
 
-    It may be a member of APScheduler's `AndTrigger` and `OrTrigger`.
-    Its zone is `tz`, or the one that a leading `CRON_TZ=` names, or else UTC.
+    Its zone is `tz`, or the one that a leading `CRON_TZ=` names, or else UTC. It may be a member of
+    APScheduler's `AndTrigger` and `OrTrigger`. Raises `InvalidInput` if it is malformed or can never fire.
     """
     own_zone, rest = split_zone(check_name(expression, "The crontab expression", 1000))
     zone = (own_zone or UTC) if tz is None else to_zone(tz, "tz")
     if own_zone and zone_name(own_zone) != zone_name(zone):
         raise InvalidInput(f"tz is {zone_name(zone)!r}, but {expression!r} names another zone. Give one.")
-    fields = _split(rest)
+    fields = _split_fields(rest)
     fields[4] = _ENDS_ON_SUNDAY.sub(r"\1-7", fields[4])
     clean = " ".join(fields)
     try:
@@ -183,7 +121,7 @@ def is_crontab(text: str) -> bool:
     return text.lstrip().startswith(("@", "*", "CRON_TZ=", "TZ=")) or len(text.split()) > 2
 
 
-def _split(expression: str) -> list[str]:
+def _split_fields(expression: str) -> list[str]:
     text = expression.strip().lower()
     if text == "@reboot":
         raise InvalidInput("@reboot is not a schedule. The action 'wp' fires once in each process.")
@@ -211,3 +149,62 @@ def _fault(fields: list[str]) -> str:
                 f"It takes {allowed}, lists (a,b), rising ranges (a-b) and steps (*/n)"
             )
     return "can never fire: no date matches its day-of-month, month and day-of-week fields"
+
+
+def stored_zone(zone: tzinfo) -> str:
+    """The zone's name. Raises if another process could not find the zone by it."""
+    return zone_name(to_zone(zone_name(zone), "The trigger's time zone"))
+
+
+def is_fixed_time(hour: str, minute: str) -> bool:
+    return not hour.startswith("*") and not minute.startswith("*")
+
+
+def tick_in_zone(times: WallTimes, zone: tzinfo, after: int, *, fixed: bool) -> int:
+    """The first tick strictly after `after`, or FOREVER.
+
+    A `fixed` time ticks once if the clock shows it twice, and right after the jump if the clock skips it.
+    Any other ticks whenever the clock shows it.
+    """
+    if zone is UTC:
+        return times(after)
+
+    def search(wall: int) -> int:
+        while (wall := times(wall)) < FOREVER:
+            instants = _instants(wall, zone)
+            if fixed:
+                instants = instants[:1] or [_jump_over(wall, zone)]
+            for instant in instants:
+                if instant > after:
+                    return instant
+        return FOREVER
+
+    wall_now = _wall_time(after, zone)
+    tick = search(wall_now)
+    shown_again = max(_instants(wall_now, zone), default=after)
+    if shown_again > after and not fixed:
+        # The clocks are about to go back, so times that have passed will come round again.
+        change = _first_second(after, shown_again, lambda at: _wall_time(at, zone) - at != wall_now - after)
+        if tick >= change:
+            return search(_wall_time(change, zone) - 1)
+    return tick
+
+
+def _wall_time(instant: int, zone: tzinfo) -> int:
+    return from_datetime(to_datetime(instant).astimezone(zone).replace(tzinfo=UTC))
+
+
+def _instants(wall: int, zone: tzinfo) -> list[int]:
+    """When the zone's clock shows this time: once, twice or never."""
+    shown: datetime = to_datetime(wall)
+    readings = {from_datetime(shown.replace(tzinfo=zone, fold=fold)) for fold in (0, 1)}
+    return sorted(instant for instant in readings if _wall_time(instant, zone) == wall)
+
+
+def _jump_over(wall: int, zone: tzinfo) -> int:
+    return _first_second(wall - _DAY, wall + _DAY, lambda at: _wall_time(at, zone) > wall)
+
+
+def _first_second(low: int, high: int, reached: Callable[[int], bool]) -> int:
+    seconds = range(low - low % SECOND, high + SECOND, SECOND)
+    return seconds[bisect_left(seconds, True, key=reached)]

@@ -1,6 +1,6 @@
-"""Every way to say when a schedule ticks, read into one `Recurrence`.
+"""Reading any `when` into a `Recurrence`, and the JSON text that stores one for a schedule made at run time.
 
-A recurrence as JSON text, for schedules that are made at run time. No class is named in it.
+The text never names a class to import.
 """
 
 from collections.abc import Mapping
@@ -70,7 +70,7 @@ def _from_trigger(trigger: object, zone: str | None) -> Recurrence:
 
 
 def to_text(when: object, recurrence: Recurrence) -> str:
-    """`recurrence` is what `parse` made of `when`."""
+    """The stored form of `when`, which `from_text` reads. `recurrence` is what `parse` made of it."""
     if recurrence.interval:
         found: object = ["every", recurrence.interval]
     elif isinstance(when, str) and recurrence.cron:

@@ -1,9 +1,7 @@
-"""A recurrence as the rest of the code sees it, and the two kinds that need no APScheduler trigger.
+"""`Recurrence`, which says when a schedule ticks, and the series of ticks that it is built from.
 
-Series of ticks, and ways to combine them.
-
-A series is a pure function of `(after, anchor)`, so that every process finds the same ticks.
-It gives the first tick strictly after `after`, or FOREVER.
+A series (`Ticks`) takes `(after, anchor)` and gives the first tick strictly after `after`, or FOREVER. The
+anchor is when the schedule was first stored. It is a pure function, so every process finds the same ticks.
 """
 
 import time
@@ -21,8 +19,52 @@ from pseudocron.recurrence.crontabs import CrontabTrigger
 
 Ticks: TypeAlias = Callable[[int, int], int]
 
-# About half a second of searching. Members that do agree need a handful of leaps.
+# How far `agreement` searches, which takes about half a second. Members that do agree need a few leaps.
 _MAX_LEAPS = 3000
+
+# About when this process started. It is noted here, since the module that reads triggers is imported late.
+IMPORTED_AT = time.time_ns() // 1000
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """When a schedule ticks."""
+
+    fingerprint: str  # the same in every process for the same definition
+    words: str
+    ticks: Ticks = field(repr=False, compare=False)
+    interval: int | None = None  # microseconds, for a plain interval
+    cron: tuple[str, str] | None = None  # five fields and a zone's name, if a crontab can express it
+    # With a start date such as `now + 1 hour`, each process computes slightly different ticks. Two that
+    # lie within this span count as one, so that it does not run twice.
+    tolerance: int = 0
+
+    def next_after(self, after: int, anchor: int) -> int | None:
+        """The first tick strictly after `after`. `anchor` is when this definition was first stored."""
+        if after > anchor:
+            after += self.tolerance
+        tick = self.ticks(after, anchor)
+        return tick if tick <= LAST_TIME else None
+
+
+def from_interval(interval: int) -> Recurrence:
+    words = every_words(span_words(interval / SECOND, exact=True))
+    return Recurrence(fingerprint(["interval", interval]), words, every(interval), interval=interval)
+
+
+def from_crontab(trigger: CrontabTrigger) -> Recurrence:
+    zone = zone_name(trigger.timezone)
+    named = trigger.timezone is UTC or isinstance(trigger.timezone, ZoneInfo)
+    return Recurrence(
+        fingerprint(["crontab", trigger.expression, zone]),
+        f"{trigger.explain()} ({zone})",
+        lambda after, _anchor: trigger.tick_after(after),
+        cron=(trigger.expression, zone) if named else None,
+    )
+
+
+def every_words(span: str) -> str:
+    return f"Every {span.removeprefix('1 ') if span.count(' ') == 1 else span}"
 
 
 def every(interval: int, start: int | None = None) -> Ticks:
@@ -104,48 +146,3 @@ def jittered(series: Ticks, jitter: int, end: int, seed: str) -> Ticks:
         return FOREVER
 
     return ticks
-
-
-# About when this process started. It is noted here, since the module that reads triggers is imported late.
-IMPORTED_AT = time.time_ns() // 1000
-
-
-@dataclass(frozen=True)
-class Recurrence:
-    """When a schedule ticks."""
-
-    fingerprint: str  # the same in every process for the same definition
-    words: str
-    ticks: Ticks = field(repr=False, compare=False)
-    interval: int | None = None  # microseconds, for a plain interval
-    cron: tuple[str, str] | None = None  # five fields and a zone's name, where they say it all
-    # Where each process has computed a start date of its own, their ticks differ. One that follows
-    # another within this span is then the same tick, as a second process sees it.
-    tolerance: int = 0
-
-    def next_after(self, after: int, anchor: int) -> int | None:
-        """The first tick strictly after `after`. `anchor` is when this definition was first stored."""
-        if after > anchor:
-            after += self.tolerance
-        tick = self.ticks(after, anchor)
-        return tick if tick <= LAST_TIME else None
-
-
-def from_interval(interval: int) -> Recurrence:
-    words = every_words(span_words(interval / SECOND, exact=True))
-    return Recurrence(fingerprint(["interval", interval]), words, every(interval), interval=interval)
-
-
-def from_crontab(trigger: CrontabTrigger) -> Recurrence:
-    zone = zone_name(trigger.timezone)
-    named = trigger.timezone is UTC or isinstance(trigger.timezone, ZoneInfo)
-    return Recurrence(
-        fingerprint(["crontab", trigger.expression, zone]),
-        f"{trigger.explain()} ({zone})",
-        lambda after, _anchor: trigger.tick_after(after),
-        cron=(trigger.expression, zone) if named else None,
-    )
-
-
-def every_words(span: str) -> str:
-    return f"Every {span.removeprefix('1 ') if span.count(' ') == 1 else span}"

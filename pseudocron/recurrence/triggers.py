@@ -54,13 +54,12 @@ _MINUTE = 60 * SECOND
 _YEAR = 366 * 86_400 * SECOND
 _DAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")  # in APScheduler's order
 
+# A trigger may have been built a little before pseudocron was imported.
+_STARTED = IMPORTED_AT - _MINUTE
+
 
 def _now() -> int:
     return time.time_ns() // 1000
-
-
-# A trigger may have been built a little before pseudocron was imported.
-_STARTED = IMPORTED_AT - _MINUTE
 
 
 def from_trigger(trigger: BaseTrigger) -> Recurrence:
@@ -68,7 +67,7 @@ def from_trigger(trigger: BaseTrigger) -> Recurrence:
         raise InvalidInput(
             f"The members of a combined trigger must be triggers, not {type(trigger).__name__}."
         )
-    # Chosen by method, so that a subclass with rules of its own is asked and not read.
+    # A subclass that overrides this method has rules of its own, so we call it and do not read its fields.
     reader = _READERS.get(type(trigger).get_next_fire_time)
     if reader is None:
         return _custom(trigger)
@@ -114,16 +113,16 @@ def _moment_words(at: int, zone: tzinfo) -> str:
 
 @cache
 def _was_now(low: int, high: int) -> bool:
-    """Whether this process has seen the clock between `low` and `high`.
+    """Whether any time from `low` to `high` has passed since this process started.
 
-    A trigger does not record that it filled in a date by itself, so this has to tell. The first
-    answer is kept, or a date in the near future would change its meaning once it had passed.
+    A trigger that is given no date fills in the current time, and does not record that. This is how we tell.
+    The first answer is kept, or a date in the near future would change its meaning once it had passed.
     """
     return low <= _now() and high >= _STARTED
 
 
 def _read_from_clock(at: int) -> bool:
-    # Dates that people write are whole seconds.
+    # People write dates in whole seconds, so a recent one with a fraction was filled in from the clock.
     return at % SECOND != 0 and _was_now(at, at)
 
 

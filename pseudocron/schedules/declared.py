@@ -22,6 +22,11 @@ from pseudocron.site.registry import registry
 from pseudocron.site.settings import Settings
 from pseudocron.site.site import Site
 
+_SCHEDULES_PER_WRITE = 200
+_RETRY_AFTER_ERROR = 60 * SECOND  # before a schedule whose trigger raised is tried again
+
+Entry = tuple[int, str]  # a schedule's next tick, and its name
+
 
 class Definition(NamedTuple):
     hook: str
@@ -50,7 +55,7 @@ def _in_zone(expression: str, zone: str) -> Recurrence:
     return parse(expression, zone, {})
 
 
-def in_code(zone: str) -> dict[str, Definition]:
+def _from_code(zone: str) -> dict[str, Definition]:
     return {
         name: Definition(
             name, _in_zone(one.zoneless, zone) if one.zoneless and zone != "UTC" else one.recurrence, "[]"
@@ -59,7 +64,7 @@ def in_code(zone: str) -> dict[str, Definition]:
     }
 
 
-def in_file(settings: Settings) -> dict[str, Definition]:
+def _from_file(settings: Settings) -> dict[str, Definition]:
     found, named = {}, named_schedules() if settings.schedules else {}
     for entry in settings.schedules:
         try:
@@ -75,13 +80,8 @@ def in_file(settings: Settings) -> dict[str, Definition]:
     return found
 
 
-_CHUNK = 200
-_REST = 60 * SECOND  # before a schedule whose trigger raised is tried again
-
-Entry = tuple[int, str]  # a schedule's next tick, and its name
-
-
 def follows(data: ScheduleData, definition: Definition) -> bool:
+    """Whether the stored schedule was made from this definition."""
     return (data.fingerprint, data.hook) == (definition.recurrence.fingerprint, definition.hook)
 
 
@@ -112,11 +112,11 @@ def _define(change: Change, entry: Entry, definition: Definition) -> int:
     return found.at
 
 
-def _read(change: Change, entry: Entry, definition: Definition) -> Schedule:
-    """By our own definition, since other code that wrote the record may be gone."""
+def _read_as_declared(change: Change, entry: Entry, definition: Definition) -> Schedule:
+    """The schedule by this process's definition, since other code that wrote the record may be gone."""
     at, name = entry
     record = change.get(DECLARED + name)
-    # Without a record, someone deleted the schedule as an orphan. It lives here, and keeps its tick.
+    # With no record, other code deleted the schedule as an orphan. We still declare it, so it keeps its tick.
     return as_declared(name, record, definition, 0 if record else at - (definition.recurrence.interval or 1))
 
 
@@ -130,14 +130,14 @@ class DeclaredSchedules:
     def __init__(self, site: Site) -> None:
         self.site = site
         self._lock = threading.RLock()
-        self._in_file = in_file(site.settings)
+        self._in_file = _from_file(site.settings)
         self._declared: tuple[int, dict[str, Definition], str] = (-1, {}, "")
         self._synced: dict[str, Definition] = {}
         self._heap: list[Entry] = []
 
     def _declare(self) -> tuple[int, dict[str, Definition], str]:
         if self._declared[0] != (version := registry.version):
-            found = in_code(self.site.settings.timezone) | self._in_file
+            found = _from_code(self.site.settings.timezone) | self._in_file
             self._declared = version, found, digest(*sorted(registry.handlers), "", *sorted(found))
         return self._declared
 
@@ -146,7 +146,11 @@ class DeclaredSchedules:
         return self._declare()[1]
 
     def signature(self, queues: Collection[str] | None) -> str:
-        """Names what a runner here can do, so that during a deploy old code cannot shut out new."""
+        """A digest of the hooks, schedules and queues that this process runs.
+
+        During a deploy it tells old code from new, so that a runner of the old cannot shut out one of the
+        new.
+        """
         return digest(self._declare()[2], *sorted(queues or ()))
 
     def forget_store(self) -> None:
@@ -170,8 +174,8 @@ class DeclaredSchedules:
             known = {name for name, one in definitions.items() if self._synced.get(name) == one}
             new = [(0, name) for name in definitions if name not in known]
             heap = [entry for entry in self._heap if entry[1] in known]
-            for start in range(0, len(new), _CHUNK):
-                heap += self._apply(_define, new[start : start + _CHUNK], definitions)
+            for start in range(0, len(new), _SCHEDULES_PER_WRITE):
+                heap += self._apply(_define, new[start : start + _SCHEDULES_PER_WRITE], definitions)
             heapq.heapify(heap)
             self._heap, self._synced = heap, definitions
         for _, name in new:
@@ -186,7 +190,7 @@ class DeclaredSchedules:
 
     def next_due(self, now: int) -> int:
         def stored_time(change: Change, entry: Entry, definition: Definition) -> int:
-            return _read(change, entry, definition).at
+            return _read_as_declared(change, entry, definition).at
 
         with self._lock:
             self.sync()
@@ -194,20 +198,20 @@ class DeclaredSchedules:
                 # Another process may have ticked them. Stop at the first that is still due.
                 if self._visit(now, stored_time, 1) <= now:
                     break
-                self._visit(now, stored_time, _CHUNK)
+                self._visit(now, stored_time, _SCHEDULES_PER_WRITE)
             return self._heap[0][0] if self._heap else FOREVER
 
     def tick(self, due: int) -> None:
         """Create the jobs of one chunk of the schedules that were due by this time."""
 
         def tick_one(change: Change, entry: Entry, definition: Definition) -> int:
-            found = _read(change, entry, definition)
+            found = _read_as_declared(change, entry, definition)
             if found.at <= due:
                 schedule.tick(change, found)
             return found.at
 
         with self._lock:
-            self._visit(due, tick_one, _CHUNK, runs=True)
+            self._visit(due, tick_one, _SCHEDULES_PER_WRITE, runs=True)
 
     def _visit(
         self, due: int, step: Callable[[Change, Entry, Definition], int], limit: int, *, runs: bool = False
@@ -246,7 +250,7 @@ class DeclaredSchedules:
                 except Exception as error:  # a user's own trigger must not stop all other work
                     message = "Cannot tick the schedule %r"
                     self.site.log.seldom(DECLARED + name, logging.ERROR, message, name, error=error)
-                    times.append((change.now + _REST, name))
+                    times.append((change.now + _RETRY_AFTER_ERROR, name))
             return times
 
         return change_jobs(self.site, work)

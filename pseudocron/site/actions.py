@@ -1,7 +1,4 @@
-"""WordPress's actions and filters.
-
-Code that runs around every job.
-"""
+"""Registering and calling callbacks: WordPress's actions and filters, and `around_job`."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -14,9 +11,24 @@ from pseudocron.model.policy import PolicyOptions, check_policy
 from pseudocron.site.registry import HOOK_LIMIT, Function, Origin, origins, registry
 from pseudocron.util.coroutines import call_to_end
 
+Generator = TypeVar("Generator", bound=Callable[[Any], Iterator[Any]])
+
+
+class Around(NamedTuple):
+    enter: Callable[[Any], AbstractContextManager[Any]]
+    origin: Origin
+    function: Callable[[Any], Iterator[Any]]
+
+
+arounds: list[Around] = []  # outermost first
+
 
 def on(hook: str, priority: int = 10, **options: Unpack[PolicyOptions]) -> Callable[[Function], Function]:
-    """Register the decorated function for a hook. Callbacks with a lower priority number run first."""
+    """Register the decorated function for a hook. Callbacks with a lower `priority` run first.
+
+    The hook `my_execute_task_<name>` handles the task of that name, and gets its args as one value. The
+    options apply to the hook's jobs. Raises `InvalidInput` for a bad option.
+    """
     if callable(hook):
         raise InvalidInput('on needs the name of a hook, as in @on("my_execute_task_send_email")')
     check_name(hook, "hook", HOOK_LIMIT)
@@ -32,7 +44,7 @@ def on(hook: str, priority: int = 10, **options: Unpack[PolicyOptions]) -> Calla
 def add_action(
     hook: str, callback: Callable[..., Any], priority: int = 10, **options: Unpack[PolicyOptions]
 ) -> None:
-    """Register a callback for a hook. Adding the same one again at the same priority changes nothing."""
+    """`on`, without the decorator. Adding a callback again at the same priority does not repeat it."""
     registry.add(hook, callback, priority, options)
 
 
@@ -45,12 +57,15 @@ def remove_action(hook: str, callback: Callable[..., Any], priority: int | None 
 
 
 def add_filter(hook: str, callback: Callable[..., Any], priority: int = 10) -> None:
-    """Register a callback that takes a value and returns it, changed or not."""
+    """Register a callback for `apply_filters`, which takes a value and returns it, changed or not.
+
+    Callbacks with a lower `priority` run first.
+    """
     registry.add(hook, callback, priority)
 
 
 def do_action(hook: str, *args: Any) -> None:
-    """Call a hook's callbacks now, in this thread."""
+    """Call a hook's callbacks with `args` now, in this thread, with no job. Their errors reach the caller."""
     for callback in registry.callbacks(hook):
         call_to_end(callback.function, *args)
 
@@ -62,20 +77,12 @@ def apply_filters(hook: str, value: Any, *args: Any) -> Any:
     return value
 
 
-Generator = TypeVar("Generator", bound=Callable[[Any], Iterator[Any]])
-
-
-class Around(NamedTuple):
-    enter: Callable[[Any], AbstractContextManager[Any]]
-    origin: Origin
-    function: Callable[[Any], Iterator[Any]]
-
-
-arounds: list[Around] = []  # outermost first
-
-
 def around_job(function: Generator) -> Generator:
-    """Run a generator around each attempt of every job, inside its app context. It yields once."""
+    """Wrap each attempt of every job in the decorated generator function, inside the app context.
+
+    The function takes the job and yields once, which is where the job runs. Raises `InvalidInput` for any
+    other kind of function, also an async one.
+    """
     is_generator: bool = inspect.isgeneratorfunction(function)
     if not is_generator:
         raise InvalidInput(

@@ -18,8 +18,8 @@ class _Platform(NamedTuple):
     keeps_files: bool = False
     has_volumes: bool = False  # it keeps only the files that are on one
     value: str = ".+"  # a pattern for the variable
-    # The most that the platform lets a site choose. The site's own choice cannot be read, and a
-    # lease that is too long only delays recovery, while one that is too short repeats a job.
+    # Seconds that a request may run, which an inline run's lease must cover. A site's own limit cannot be
+    # read, so this is the platform's highest: too long a lease only delays recovery, too short repeats a job.
     request_limit: float | None = None
 
 

@@ -1,10 +1,11 @@
 """The process-wide registry of callbacks, their policies and declared schedules.
 
-A callback is known by where its function is written. It replaces those from the same place if their file
-has been loaded again or, in a process that has set up two apps or more, if they were registered before the
-latest set-up.
+An app factory or a second import registers the same function again, and it must not then run twice. So each
+callback has an `Origin`, which is where its function is written. A new callback replaces those with the same
+origin in two cases: their file has been loaded again, or the process has set up two apps or more and they
+were registered before the latest set-up.
 
-So a process with one app keeps every closure and bound method, whatever the order of its lines.
+A process with one app therefore keeps every closure and bound method, whatever the order of its lines.
 """
 
 import functools
@@ -27,13 +28,20 @@ from pseudocron.model.job import TASK_PREFIX
 from pseudocron.model.policy import DEFAULT, Policy, check_policy
 from pseudocron.recurrence import Recurrence
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+HOOK_LIMIT = 207  # a task's name of 191 characters, after its prefix
+PRIORITY = 10  # of a callback that is given none, as in WordPress
+
 
 class Origin(NamedTuple):
+    """Where a registered function is written, and when it was registered."""
+
     key: object  # where the function is written, and what else must match, such as its priority
     name: str
     codes: tuple[CodeType, ...]  # loading a file again makes new ones
     has_state: bool  # two such functions from one place may do different things
-    setups: int  # how many there had been when it was registered
+    setups: int  # how many set-ups of apps there had been when it was registered
     serial: int  # orders all registrations
 
 
@@ -46,6 +54,8 @@ Entry = TypeVar("Entry", bound=Registration)
 
 
 class Origins:
+    """Counts the set-ups of apps, and decides which registrations replace earlier ones."""
+
     def __init__(self) -> None:
         self._setups = 0
         self._apps = 0  # a script's instance counts as an app
@@ -91,8 +101,8 @@ class Origins:
     def settle(self, entries: Iterable[Entry]) -> list[Entry]:
         """The entries that stay when the second app is set up, in the order of their registration.
 
-        A factory may register its callbacks first and set its app up last. Only now is it known that
-        this was the factory's second call.
+        A factory may register its callbacks first and set its app up last. Only at that set-up do we learn
+        that they came from the factory's second call, and so replace those of its first.
         """
         kept = sorted(entries, key=lambda entry: entry.origin.serial)
         by_key = defaultdict(list)
@@ -114,7 +124,7 @@ class Origins:
         return self._apps > 1
 
     def _report(self, old: Origin) -> None:
-        """A helper that is used on both sides of a set-up looks just like a factory, so say what was done."""
+        """Warn, since a helper that is called before and after a set-up looks just like a factory."""
         if old.has_state and old.key not in self._reported:
             self._reported.add(old.key)
             logging.getLogger("pseudocron").warning(
@@ -158,7 +168,10 @@ def _definition(function: Callable[..., Any]) -> tuple[tuple[object, ...], tuple
 
 
 def hidden_functions(function: Callable[..., Any]) -> list[Callable[..., Any]]:
-    """What a wrapper that takes `*args` holds in its closure. Without `functools.wraps`, only this tells."""
+    """The functions in the closure of a wrapper that takes `*args`.
+
+    If a decorator lacks `functools.wraps`, this is the only way to find what it decorated.
+    """
     found: list[Callable[..., Any]] = []
     if inspect.isfunction(function) and function.__code__.co_flags & inspect.CO_VARARGS:
         for cell in function.__closure__ or ():
@@ -171,12 +184,6 @@ def hidden_functions(function: Callable[..., Any]) -> list[Callable[..., Any]]:
 origins = Origins()
 
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-HOOK_LIMIT = 207  # a task's name of 191 characters, after its prefix
-PRIORITY = 10  # of a callback that is given none, as in WordPress
-
-
 class Callback(NamedTuple):
     function: Callable[..., Any]
     priority: int
@@ -187,6 +194,8 @@ class Callback(NamedTuple):
 
 
 class Handler(NamedTuple):
+    """All the callbacks of one hook, and the policy that their options add up to."""
+
     callbacks: tuple[Callback, ...]  # as a job calls them: with stored args, for a result to store
     policy: Policy
     registered: tuple[Callback, ...]  # as they were given, which is how actions and filters call them
@@ -252,7 +261,7 @@ class Registry:
         if same is None:
             label = getattr(source, "__qualname__", type(source).__name__)
             signature = signature or Signature(function, getattr(source, "__name__", label))
-            kept.append(Callback(function, priority, _unused(label, kept), origin, checked, signature))
+            kept.append(Callback(function, priority, _unused_label(label, kept), origin, checked, signature))
         else:
             # It keeps its place, unless a factory is registering all its callbacks again in their order.
             again = origin.setups > same.origin.setups
@@ -271,7 +280,7 @@ class Registry:
         for hook in list(self.handlers):
             kept: list[Callback] = []
             for one in origins.settle(self.callbacks(hook)):
-                kept.append(one._replace(label=_unused(one.label.rstrip("+"), kept)))
+                kept.append(one._replace(label=_unused_label(one.label.rstrip("+"), kept)))
             if kept:  # an alias has none of its own
                 self.set(hook, kept)
 
@@ -324,7 +333,7 @@ class Registry:
 registry = Registry()
 
 
-def _unused(label: str, callbacks: list[Callback]) -> str:
+def _unused_label(label: str, callbacks: list[Callback]) -> str:
     while any(one.label == label for one in callbacks):
         label += "+"
     return label

@@ -23,6 +23,51 @@ if TYPE_CHECKING:
 
 Trigger: TypeAlias = Literal["auto", "loopback", "thread", "inline", "off"]
 
+_NOT_IN_LOCALE = "holds a character that is not in the locale's encoding. Use UTF-8, and set PYTHONUTF8=1."
+_SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+
+log = logging.getLogger("pseudocron")
+
+_PREFIX = "PSEUDOCRON_"
+_FILE_NAME = "pseudocron.toml"
+_HOMES = {
+    "schedules": f"[[schedules]] tables in {_FILE_NAME}",
+    "clock": "a keyword argument",
+    "dashboard_auth": "a keyword argument, Flask's config or Django's PSEUDOCRON",
+    "config_file": "a keyword argument, Flask's config or the environment",
+}
+
+_IN_MEMORY = re.compile(
+    r"""sqlite(\+\w+)?://
+    ( (/ (file:)? (:memory:)? )? (\?.*)?          # no file
+    | .* [?&] (mode=memory|vfs=memdb) (&.*)?     # a name that is not a file's
+    )""",
+    re.VERBOSE,
+)
+
+
+class _Source(NamedTuple):
+    name: str
+    spell: Callable[[str], str]  # a setting's name as it is written here
+    barred: tuple[str, ...]  # settings that cannot come from here
+    strict: bool = True
+
+
+def _prefixed(name: str) -> str:
+    return _PREFIX + name.upper()
+
+
+_KEYWORDS = _Source("the keyword arguments", str, ("schedules",))
+
+_CONFIG = _Source("Flask's config", _prefixed, ("schedules", "clock"))
+
+_DJANGO = _Source("Django's PSEUDOCRON", str, ("schedules",))
+
+# Platforms set variables of their own: Kubernetes makes PSEUDOCRON_PORT for a service of that name.
+_ENVIRONMENT = _Source("the environment", _prefixed, ("schedules", "clock", "dashboard_auth"), strict=False)
+
 
 class SettingsKeywords(TypedDict, total=False):
     """What `PseudoCron` takes. None leaves a setting to the app's config, the environment or the file."""
@@ -32,19 +77,19 @@ class SettingsKeywords(TypedDict, total=False):
     broker: str | None
     """The `amqp://` URL of a RabbitMQ server, for `publish_task`."""
     broker_exchange: str | None
-    """The exchange to publish to."""
+    """The RabbitMQ exchange to publish to. By default, the namespace."""
     broker_queue: str | None
-    """The queue to consume from."""
+    """The RabbitMQ queue to consume from. By default, the namespace."""
     broker_routing_key: str | None
-    """The key that binds that queue to the exchange."""
+    """The key that binds `broker_queue` to the exchange. By default, that queue's name."""
     test_store: "str | Engine | None"
     """The store under test. By default, a temporary one."""
     test_broker: str | None
     """The broker under test. By default, none."""
     namespace: str | None
-    """Keeps sites apart that share a store."""
+    """Keeps sites apart that share a store. Up to 40 of `a-z0-9_-`; "pseudocron" by default."""
     trigger: Trigger | None
-    """How a visit starts jobs. With "off", only a worker or a ping does."""
+    """How a visit starts jobs. "auto" by default. With "off", only a worker or a ping does."""
     loopback_url: str | None
     """Where the site reaches itself. By default, the socket that it listens on."""
     timer: bool | None
@@ -58,7 +103,7 @@ class SettingsKeywords(TypedDict, total=False):
     processes: int | None
     """How many job processes a machine may have for tasks with `isolate=True`. 2 by default."""
     queues: str | Sequence[str] | set[str] | frozenset[str] | None
-    """The only queues whose jobs this site runs."""
+    """The only queues whose jobs this process runs. By default, all."""
     lock_ttl: Span | None
     """How long a runner's lease lasts, and so how soon a dead runner's jobs run again. 30 s by default."""
     inline_budget: Span | None
@@ -72,7 +117,7 @@ class SettingsKeywords(TypedDict, total=False):
     history_age: Span | None
     """How long done and cancelled jobs are kept. 7 days by default."""
     history_count: int | None
-    """How many of those are kept at most. 100,000 by default."""
+    """How many done and cancelled jobs are kept at most. 100,000 by default."""
     dashboard_auth: Callable[[], object] | None
     """Called for each dashboard request, to say whether the visitor may come in."""
     sentry_checkins: bool | None
@@ -116,12 +161,6 @@ class Settings:
     config_file: Path | None = None  # the file that was read, whether it was named or found
     clock: Callable[[], float] | None = field(default=None, repr=False)
     schedules: tuple[ScheduleEntry, ...] = ()
-
-
-_NOT_IN_LOCALE = "holds a character that is not in the locale's encoding. Use UTF-8, and set PYTHONUTF8=1."
-_SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
 
 
 def _text(value: object, what: str, limit: int = 191) -> str:
@@ -267,42 +306,15 @@ READERS: dict[str, Callable[[Any, str], Any]] = {
 }
 
 
-log = logging.getLogger("pseudocron")
-
-_PREFIX = "PSEUDOCRON_"
-_FILE_NAME = "pseudocron.toml"
-
-
-class _Source(NamedTuple):
-    name: str
-    spell: Callable[[str], str]  # a setting's name as it is written here
-    barred: tuple[str, ...]  # settings that cannot come from here
-    strict: bool = True
-
-
-def _prefixed(name: str) -> str:
-    return _PREFIX + name.upper()
-
-
-_KEYWORDS = _Source("the keyword arguments", str, ("schedules",))
-_CONFIG = _Source("Flask's config", _prefixed, ("schedules", "clock"))
-_DJANGO = _Source("Django's PSEUDOCRON", str, ("schedules",))
-# Platforms set variables of their own: Kubernetes makes PSEUDOCRON_PORT for a service of that name.
-_ENVIRONMENT = _Source("the environment", _prefixed, ("schedules", "clock", "dashboard_auth"), strict=False)
-_HOMES = {
-    "schedules": f"[[schedules]] tables in {_FILE_NAME}",
-    "clock": "a keyword argument",
-    "dashboard_auth": "a keyword argument, Flask's config or Django's PSEUDOCRON",
-    "config_file": "a keyword argument, Flask's config or the environment",
-}
-
-
 def load_settings(
     keywords: Mapping[str, object], config: Mapping[str, object], folders: Sequence[Path]
 ) -> Settings:
     """Keywords win over `config`, that over the environment, and that over the first file in `folders`."""
-    chosen = _over_the_rest(_read(_ours(config), _CONFIG) | _read(keywords, _KEYWORDS), folders)
-    # A test inherits the other sources from production without anyone choosing so.
+    chosen = _add_environment_and_file(
+        _read_source(_with_prefix(config), _CONFIG) | _read_source(keywords, _KEYWORDS), folders
+    )
+    # Tests use a store or broker that was given as a keyword. One from another source is likely to be
+    # production's, which a test would inherit without anyone choosing so.
     for name in "store", "broker":
         if keywords.get(name) is not None:
             chosen.setdefault(f"test_{name}", chosen[name])
@@ -313,25 +325,29 @@ def load_django_settings(keywords: Mapping[str, object], config: object, folders
     """`config` is the PSEUDOCRON setting. Keywords are in wsgi.py, so tests do not inherit even those."""
     if not isinstance(config, Mapping) or not all(isinstance(key, str) for key in config):
         raise SettingsError('The setting PSEUDOCRON must be a dict, such as {"threads": 8}.')
-    return Settings(**_over_the_rest(_read(config, _DJANGO) | _read(keywords, _KEYWORDS), folders))
+    return Settings(
+        **_add_environment_and_file(
+            _read_source(config, _DJANGO) | _read_source(keywords, _KEYWORDS), folders
+        )
+    )
 
 
-def _over_the_rest(given: dict[str, Any], folders: Sequence[Path]) -> dict[str, Any]:
-    environment = {key: value for key, value in _ours(os.environ).items() if str(value).strip()}
-    chosen = _read(environment, _ENVIRONMENT) | given
+def _add_environment_and_file(given: dict[str, Any], folders: Sequence[Path]) -> dict[str, Any]:
+    environment = {key: value for key, value in _with_prefix(os.environ).items() if str(value).strip()}
+    chosen = _read_source(environment, _ENVIRONMENT) | given
     candidates = (folder.absolute() / _FILE_NAME for folder in folders)
     path = chosen.get("config_file") or next(filter(os.path.lexists, candidates), None)
     if path:
         source = _Source(str(path), str, ("clock", "dashboard_auth", "config_file"))
-        chosen = _read(read_file(path), source) | chosen | {"config_file": path}
+        chosen = _read_source(read_file(path), source) | chosen | {"config_file": path}
     return chosen
 
 
-def _ours(values: Mapping[str, object]) -> dict[str, object]:
+def _with_prefix(values: Mapping[str, object]) -> dict[str, object]:
     return {key: values[key] for key in values if isinstance(key, str) and key.startswith(_PREFIX)}
 
 
-def _read(values: Mapping[str, object], source: _Source) -> dict[str, Any]:
+def _read_source(values: Mapping[str, object], source: _Source) -> dict[str, Any]:
     names = {source.spell(name): name for name in READERS}
     found = {}
     for key, value in values.items():
@@ -352,15 +368,6 @@ def _read(values: Mapping[str, object], source: _Source) -> dict[str, Any]:
             except InvalidInput as error:
                 raise SettingsError(str(error)) from None
     return found
-
-
-_IN_MEMORY = re.compile(
-    r"""sqlite(\+\w+)?://
-    ( (/ (file:)? (:memory:)? )? (\?.*)?          # no file
-    | .* [?&] (mode=memory|vfs=memdb) (&.*)?     # a name that is not a file's
-    )""",
-    re.VERBOSE,
-)
 
 
 def under_testing(settings: Settings) -> Settings:

@@ -1,4 +1,4 @@
-"""What observers hear, as blinker signals."""
+"""The blinker signals: public ones about jobs, and internal ones for commands and tests that follow a run."""
 
 import inspect
 import logging
@@ -22,7 +22,7 @@ class _Connection(NamedTuple):
 
 
 class Signal(blinker.NamedSignal):
-    """Keeps a function until it is disconnected, or until a factory connects its next self.
+    """Keeps a function connected until it is disconnected, or until an app factory connects it again.
 
     blinker holds receivers weakly, so one that a factory defines would be gone when the factory returns.
     """

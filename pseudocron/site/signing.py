@@ -23,7 +23,7 @@ _TOKEN = re.compile(r"([0-9]{1,12})\.([\w-]{0,200})\.([0-9a-f]{64})", re.ASCII)
 
 
 class Signer:
-    """One per process. Expiry follows this host's clock, so checking needs no store."""
+    """Signs and checks tokens; one per process. Expiry follows this host's clock, so it needs no store."""
 
     def __init__(self, get_store: Callable[[], Store], log: Log) -> None:
         self._get_store, self._log = get_store, log

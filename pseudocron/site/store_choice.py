@@ -33,76 +33,14 @@ _LAUNCHERS = {
     *("supervisord", "s6-svscan", "s6-supervise", "runsvdir", "runsv", "uv", "poetry", "pipenv", "pdm"),
 }
 
-
-class _Process(NamedTuple):
-    pid: int
-    parent: int
-    session: int
-    program: str  # for Python, its script or module
-    arguments: list[str]
-
-    @property
-    def is_server(self) -> bool:
-        commands = _SERVING_COMMANDS.get(self.program, set())
-        return self.program in _SERVERS or not commands.isdisjoint(self.arguments)
-
-    @property
-    def only_launches(self) -> bool:
-        if self.program in _SHELLS:  # with nothing but options, someone is typing into it
-            return not all(word.startswith("-") for word in self.arguments)
-        return self.program in _LAUNCHERS
-
-
-def may_serve(*, has_app: bool) -> bool:
-    """True for a known server, and for a script that builds an app, as `python app.py` does."""
-    lineage = _lineage()
-    if any(process.is_server for process in lineage):
-        return True
-    return has_app and bool(lineage) and lineage[0].program not in {*_OTHER_TOOLS, *_SERVING_COMMANDS}
-
-
-def is_main() -> bool:
-    """Whether process 1 is this program, or leads to it through nothing but launchers and servers."""
-    lineage = _lineage()
-    if not lineage or lineage[-1].pid != 1:  # as under `docker exec`
-        return False
-    own, first = lineage[0], lineage[-1]
-    if own.session != first.session and own.session not in [process.pid for process in lineage]:
-        return False  # process 1 adopted it, when the terminal that started it was closed
-    return all(
-        process.only_launches
-        or process.is_server
-        or (process.program, process.arguments) == (own.program, own.arguments)  # a reloader's parent
-        for process in lineage
-    )
-
-
-def _lineage() -> list[_Process]:
-    """This process, its parent and so on, as far as they can be read."""
-    found, pid = [], os.getpid()
-    while pid:
-        try:
-            found.append(_read(pid))
-        except OSError:
-            break
-        pid = found[-1].parent
-    return found
-
-
-def _read(pid: int) -> _Process:
-    _state, parent, _group, session, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    words = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).rstrip("\0").split("\0")
-    if re.fullmatch(r"(python|pypy)[\d.]*", os.path.basename(words[0])):
-        words = list(dropwhile(lambda word: word.startswith("-") and word != "-c", words[1:])) or [""]
-    program = os.path.basename(words[0].partition(": ")[0])  # a title such as "gunicorn: worker [app]"
-    return _Process(pid, int(parent), int(session), program, words[1:])
-
-
-# False in most commands, from before they load the app, since an app may use its store as it loads.
+# Most commands must not upgrade an older store. They clear this before they load the app, since an app
+# may use its store as it loads.
 may_upgrade = ContextVar("pseudocron.may_upgrade", default=True)
 
 
 class StoreChoice(NamedTuple):
+    """Builds a site's store from its settings, and refuses a default one that a deploy would discard."""
+
     settings: Settings
     instance: Path
     testing: bool
@@ -114,7 +52,7 @@ class StoreChoice(NamedTuple):
         return self._build(tempfile.gettempdir()).location
 
     def build(self, owner: object) -> tuple[Store, Callable[[], object]]:
-        """The store, and a function that removes it if it is a test's. That also happens when `owner` goes."""
+        """The store, and a function that removes it if it is a test's. So does the end of `owner`."""
         if self.settings.store or not self.testing:
             return self._build(""), lambda: None
         folder, pid = tempfile.mkdtemp(prefix="pseudocron-"), os.getpid()
@@ -155,16 +93,17 @@ class StoreChoice(NamedTuple):
         release = hosts.release_folder(self.instance / "pseudocron")
         if not (release or self.is_ephemeral):
             return
-        platform, serves = hosts.platform_name(), may_serve(has_app=at_start)
+        platform, serves = hosts.platform_name(), _may_serve(has_app=at_start)
         if at_start and not serves:
             return
         if release:
             raise SettingsError(
-                f"The setting 'store' is required in the release folder {release}: the next deploy would leave "
-                f"queued jobs behind there. Make {self.instance} a link to a folder that all releases share, "
-                "or set PSEUDOCRON_STORE to a lasting place, such as sqlite:////var/lib/mysite/jobs.db."
+                f"The setting 'store' is required in the release folder {release}: the next deploy would "
+                f"leave queued jobs behind there. Make {self.instance} a link to a folder that all releases "
+                "share, or set PSEUDOCRON_STORE to a lasting place, such as "
+                "sqlite:////var/lib/mysite/jobs.db."
             )
-        if platform or (serves and is_main()):
+        if platform or (serves and _is_containers_main()):
             place = f"on {platform}" if platform else "in this container"
             raise SettingsError(
                 f"The setting 'store' is required {place}: "
@@ -189,3 +128,70 @@ class StoreChoice(NamedTuple):
                 "with the container. Mount a volume at %s, or set PSEUDOCRON_STORE.",
                 self.instance,
             )
+
+
+class _Process(NamedTuple):
+    pid: int
+    parent: int
+    session: int
+    program: str  # for Python, its script or module
+    arguments: list[str]
+
+    @property
+    def is_server(self) -> bool:
+        commands = _SERVING_COMMANDS.get(self.program, set())
+        return self.program in _SERVERS or not commands.isdisjoint(self.arguments)
+
+    @property
+    def only_launches(self) -> bool:
+        if self.program in _SHELLS:  # with nothing but options, someone is typing into it
+            return not all(word.startswith("-") for word in self.arguments)
+        return self.program in _LAUNCHERS
+
+
+def _may_serve(*, has_app: bool) -> bool:
+    """True for a known server, and for a script that builds an app, as `python app.py` does."""
+    lineage = _lineage()
+    if any(process.is_server for process in lineage):
+        return True
+    return has_app and bool(lineage) and lineage[0].program not in {*_OTHER_TOOLS, *_SERVING_COMMANDS}
+
+
+def _is_containers_main() -> bool:
+    """Whether the container exists to run this program, as opposed to someone working in it.
+
+    That is so if process 1 is this program, or leads to it through nothing but launchers and servers.
+    """
+    lineage = _lineage()
+    if not lineage or lineage[-1].pid != 1:  # as under `docker exec`
+        return False
+    own, first = lineage[0], lineage[-1]
+    if own.session != first.session and own.session not in [process.pid for process in lineage]:
+        return False  # process 1 adopted it, when the terminal that started it was closed
+    return all(
+        process.only_launches
+        or process.is_server
+        or (process.program, process.arguments) == (own.program, own.arguments)  # a reloader's parent
+        for process in lineage
+    )
+
+
+def _lineage() -> list[_Process]:
+    """This process, its parent and so on, as far as they can be read."""
+    found, pid = [], os.getpid()
+    while pid:
+        try:
+            found.append(_read_process(pid))
+        except OSError:
+            break
+        pid = found[-1].parent
+    return found
+
+
+def _read_process(pid: int) -> _Process:
+    _state, parent, _group, session, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    words = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).rstrip("\0").split("\0")
+    if re.fullmatch(r"(python|pypy)[\d.]*", os.path.basename(words[0])):
+        words = list(dropwhile(lambda word: word.startswith("-") and word != "-c", words[1:])) or [""]
+    program = os.path.basename(words[0].partition(": ")[0])  # a title such as "gunicorn: worker [app]"
+    return _Process(pid, int(parent), int(session), program, words[1:])

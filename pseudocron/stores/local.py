@@ -1,6 +1,7 @@
 """What processes on one host can tell each other through a folder: notifications, and who is alive.
 
-Waiting for a file to be touched or deleted: inotify on Linux, kqueue on macOS and BSD.
+A notification is the touch of a file, which listeners watch with inotify on Linux and kqueue on macOS and
+BSD. A process shows that it is alive by holding a lock on a file.
 """
 
 import ctypes
@@ -18,7 +19,14 @@ from pathlib import Path
 from pseudocron.log import logger
 from pseudocron.stores.notifications import Notifications, start_listener
 
+if sys.platform != "win32":
+    import fcntl
+
 Wait = Callable[[float], bool]  # takes seconds, and says whether the file was touched
+
+RECHECK_SECONDS = 10  # how soon a listener notices that its folder was moved
+SWEEP_SECONDS = 60
+KEEP_GONE_SECONDS = 120  # by then a dead runner's lease has expired, so its marker is not needed
 
 if sys.platform == "linux":
     IN_ATTRIB = 4
@@ -50,14 +58,6 @@ else:
             yield lambda seconds: bool(queue.control(None, 1, seconds))
 
 
-if sys.platform != "win32":
-    import fcntl
-
-RECHECK_SECONDS = 10  # how soon a listener notices that its folder was moved
-SWEEP_SECONDS = 60
-KEEP_GONE_SECONDS = 120  # after this, expired leases tell the same story
-
-
 def make_private_folder(folder: Path) -> None:
     """Like `mkdir -p`, with mode 0700 for the missing parents too."""
     if not folder.parent.exists():
@@ -66,7 +66,7 @@ def make_private_folder(folder: Path) -> None:
 
 
 class FileNotifications:
-    """`Store.notify` and `Store.listen`, by touching a file. Unlike a FIFO, it lets its folder be copied."""
+    """`Store.notify` and `Store.listen`, by touching a file. A FIFO would break copies of the folder."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "notifications"
@@ -84,7 +84,7 @@ class FileNotifications:
         """Listen until told to stop, or until the file is deleted or replaced."""
         path = self._path
         make_private_folder(path.parent)
-        for fifo in path.parent.glob("*.bell"):  # left by a release that used FIFOs
+        for fifo in path.parent.glob("*.bell"):  # 0.1.0 left these FIFOs, which break copies of the folder
             fifo.unlink(missing_ok=True)
         with suppress(FileExistsError):
             path.touch(0o600, exist_ok=False)
@@ -179,7 +179,7 @@ class _Locks:
             )
 
     def take(self, path: Path) -> FileIO:
-        """The file gets its name once it is locked. Unlocked, it would read as a death."""
+        """Lock a draft, and then rename it. An unlocked file under the final name would mean that we died."""
         with self._guard:
             file = FileIO(draft := path.with_suffix(".new"), "w")
             self._owners[file] = os.getpid()

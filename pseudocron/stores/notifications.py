@@ -1,7 +1,4 @@
-"""The thread behind `Store.listen`, for every store that can push.
-
-Notifying before a write as well as after it, for stores whose idle listeners look only once a minute.
-"""
+"""What stores that can push share: the thread behind `Store.listen`, and notifying ahead of a write."""
 
 import logging
 import threading
@@ -69,9 +66,11 @@ def _call(callback: Callable[[], None]) -> None:
 
 
 class Announcer:
-    """A process may die between a write and its notification, so it first sees that listeners are awake.
+    """Notifies listeners before a write that creates records, as well as after it.
 
-    That also shows them a new runner's lease, whose end they then wait for.
+    Idle listeners look only once a minute, and a process may die between its write and its notification. So
+    it first wakes them, and they go on polling for `AWAKE_SECONDS`. That also shows them a new runner's
+    lease, so they notice if that runner dies.
     """
 
     def __init__(self, send: Callable[[], object]) -> None:

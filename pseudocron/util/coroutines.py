@@ -1,8 +1,7 @@
-"""Running an async function from code that is not async.
+"""Crossing between sync and async code.
 
-Calling a function that a user gave us.
-
-The async twin of a call that does I/O: the same call, made in a thread while the loop goes on.
+Sync code runs a user's `async def` with `call_to_end`. Async code runs our blocking calls with `in_thread`,
+and `twin` makes the async version of such a call, as `aget_job` is of `get_job`.
 """
 
 import asyncio
@@ -16,6 +15,15 @@ from contextvars import ContextVar, copy_context
 from typing import Any, ParamSpec, TypeVar
 
 from pseudocron.util.per_process import PerProcess
+
+Params = ParamSpec("Params")
+Result = TypeVar("Result")
+
+THREADS = 16
+
+# Not the loop's default pool: a slow store would fill that, and the app's DNS look-ups wait there too.
+_pool = PerProcess(lambda: ThreadPoolExecutor(THREADS, "pseudocron-call"))
+_awaiting: "ContextVar[asyncio.Task[Any] | None]" = ContextVar("pseudocron.awaiting", default=None)
 
 
 def run_to_end(coroutine: Coroutine[Any, Any, Any]) -> Any:
@@ -53,16 +61,6 @@ def call_to_end(function: Callable[..., Any], *args: Any) -> Any:
     return run_to_end(result) if inspect.iscoroutine(result) else result
 
 
-Params = ParamSpec("Params")
-Result = TypeVar("Result")
-
-THREADS = 16
-
-# Not the loop's default pool: a slow store would fill that, and the app's DNS look-ups wait there too.
-_pool = PerProcess(lambda: ThreadPoolExecutor(THREADS, "pseudocron-call"))
-_awaiting: "ContextVar[asyncio.Task[Any] | None]" = ContextVar("pseudocron.awaiting", default=None)
-
-
 def calling_task() -> "asyncio.Task[Any] | None":
     """The task that is running in this thread, or that awaits what this thread is doing."""
     try:
@@ -84,6 +82,7 @@ def _submit(pool: Executor, call: Callable[[], Result]) -> "asyncio.Future[Resul
 
 
 def in_thread(call: Callable[[], Result]) -> "asyncio.Future[Result]":
+    """Make a blocking call in a shared thread, with the caller's context variables."""
     return _submit(_pool.get(), call)
 
 
@@ -117,6 +116,8 @@ def twin(
     function: Callable[Params, Result],
     run: "Callable[[Callable[[], Result]], asyncio.Future[Result]]" = in_thread,
 ) -> Callable[Params, Coroutine[Any, Any, Result]]:
+    """The async version of a blocking function. `run` says in which thread the call is made."""
+
     async def call(*args: Params.args, **kwargs: Params.kwargs) -> Result:
         return await run(lambda: function(*args, **kwargs))
 

@@ -27,7 +27,7 @@ class PerProcess(Generic[T]):
             pass
         pid = os.getpid()
         for other, value in self._by_pid.copy().items():
-            if other != pid:  # a descendant of ours may be given that id again
+            if other != pid:  # forget an ancestor's id, since a later child of ours may be given it
                 self.inherited.append(value)
                 self._by_pid.pop(other, None)
         return self._by_pid.setdefault(pid, self._make())

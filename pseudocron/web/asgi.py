@@ -1,6 +1,7 @@
-"""What every request to an ASGI app passes through, and its lifespan.
+"""The ASGI middleware, which every request and the lifespan pass through.
 
-Jobs start once the app has started, and stop before it does. Our own pages are the WSGI ones, served from threads.
+Jobs start once the app has started, and stop before it does. Our own pages are the WSGI ones, served from
+threads.
 """
 
 import asyncio
@@ -16,23 +17,134 @@ from pseudocron.context import chosen
 from pseudocron.model.errors import InvalidInput
 from pseudocron.util.coroutines import in_own_thread, uninterrupted
 from pseudocron.util.per_process import PerProcess
-from pseudocron.web import middleware as wsgi
+from pseudocron.web import middleware as wsgi_middleware
 from pseudocron.web.interfaces import ASGIApplication, Message, Receive, Scope, Send, is_quart, is_starlette
 from pseudocron.web.loopback import PREFIX, TOKEN_HEADER
 from pseudocron.web.middleware import ServedSite
 
+_TOKEN = TOKEN_HEADER.lower().encode()
 
-def note_loop(site: ServedSite) -> None:
-    """From now on, async jobs run on the app's loop. Of several, as under granian, the first stays."""
-    if not site.closed and (site.loop is None or not site.loop.is_running()):
-        site.loop = asyncio.get_running_loop()
+
+def check_installable(app: Any) -> None:
+    if not is_quart(app) and not is_starlette(app):
+        raise InvalidInput(
+            f"init_app takes a Flask, FastAPI, Starlette or Quart app, not {type(app).__name__}. "
+            "Wrap any other: app = PseudoCron(app)"
+        )
+    if getattr(app, "middleware_stack", None) is not None:
+        raise InvalidInput("This app has already started. Call PseudoCron(app) where the app is made")
+
+
+def install(app: Any, site: ServedSite) -> None:
+    """Serve a Quart, Starlette or FastAPI app in place."""
+    if is_quart(app):
+        app.asgi_app = wsgi_middleware.in_place_of(app.asgi_app, wrap(app.asgi_app, site))
+        return
+    from starlette.middleware import Middleware
+
+    ours, build = Middleware(wrap, site=site), app.build_middleware_stack
+
+    # With add_middleware, one that the app adds later would come before ours, and a host check or a login
+    # there would refuse the request that starts jobs. Starlette has no other way to stay first, so we
+    # extend this public method, on this app alone.
+    def build_with_ours() -> Any:
+        app.user_middleware.insert(0, ours)
+        try:
+            return build()
+        finally:
+            app.user_middleware.remove(ours)
+
+    app.build_middleware_stack = build_with_ours
+
+
+def wrap(app: ASGIApplication, site: ServedSite) -> ASGIApplication:
+    hint, lifespan = site.hint, Lifespan(app, site)
+    bridge = PerProcess(partial(_bridge_to_pages, site))
+
+    # Every request runs this, so it is a closure: local names are faster than attributes.
+    async def middleware(scope: Scope, receive: Receive, send: Send) -> None:
+        token = chosen.set(site)  # what Flask's app context does: says which app's queue a view means
+        try:
+            if monotonic() < hint.at and PREFIX not in scope.get("path", PREFIX):
+                await app(scope, receive, send)
+            else:
+                await attend(scope, receive, send)
+        finally:
+            chosen.reset(token)
+
+    async def attend(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await lifespan(scope, receive, send)
+            return
+        note_loop(site)
+        if scope["type"] == "http" and _is_ours(scope):
+            await bridge.get()(_for_bridge(scope), partial(_as_coroutine, receive), send)
+            return
+        afterwards = await _visit(site, scope) if monotonic() >= hint.at else None
+        try:
+            await app(scope, receive, send)
+        finally:
+            if afterwards:
+                await in_own_thread(afterwards)
+
+    middleware.app = app  # type: ignore[attr-defined]
+    return middleware
+
+
+def _bridge_to_pages(site: ServedSite) -> Any:
+    """Made at the first request for one of our own paths."""
+    from a2wsgi import WSGIMiddleware
+    from werkzeug.exceptions import NotFound
+
+    pages = wsgi_middleware.wrap(NotFound(), site)
+
+    def serve_page(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        environ["wsgi.input_terminated"] = True  # over HTTP/2, a form may come with no Content-Length
+        return pages(environ, start_response)
+
+    return WSGIMiddleware(serve_page)  # type: ignore[arg-type]
+
+
+def _root(scope: Scope) -> str:
+    return str(scope.get("root_path", "")).rstrip("/")
+
+
+def _is_ours(scope: Scope) -> bool:
+    path = scope["path"].removeprefix(_root(scope))
+    has_token = any(name == _TOKEN for name, _ in scope["headers"])
+    return wsgi_middleware.is_under_prefix(path) or wsgi_middleware.starts_run(path, has_token)
+
+
+def _for_bridge(scope: Scope) -> Scope:
+    # The bridge cannot read a query that is not ASCII.
+    query = quote(scope["query_string"], safe=punctuation).encode()
+    return {**scope, "root_path": _root(scope), "query_string": query}
+
+
+async def _as_coroutine(receive: Receive) -> Message:
+    """The bridge needs one, and granian's `receive` gives another kind of awaitable."""
+    return await receive()
+
+
+async def _visit(site: ServedSite, scope: Scope) -> Callable[[], None] | None:
+    def visit() -> Callable[[], None] | None:
+        return wsgi_middleware.visit(site, {"asgi.scope": scope})
+
+    if site.trigger.mode:
+        return visit()
+    try:
+        return await in_own_thread(visit)  # the first one starts things, and in a test waits for them
+    except RuntimeError:  # the page must be served even on a host that allows no more threads
+        return visit()
 
 
 class Lifespan:
+    """Starts the timer after the app's start-up, and stops the jobs before its shutdown."""
+
     def __init__(self, app: ASGIApplication, site: ServedSite) -> None:
         self._app = app
         self._site = site
-        self._stopped = False  # by us, and not by `close()`
+        self._stopped = False  # a shutdown closed the site, and not `close()`, so it may start again
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         asked = answered = False
@@ -87,117 +199,7 @@ class Lifespan:
             site.loop = None
 
 
-_TOKEN = TOKEN_HEADER.lower().encode()
-
-
-def check_installable(app: Any) -> None:
-    if not is_quart(app) and not is_starlette(app):
-        raise InvalidInput(
-            f"init_app takes a Flask, FastAPI, Starlette or Quart app, not {type(app).__name__}. "
-            "Wrap any other: app = PseudoCron(app)"
-        )
-    if getattr(app, "middleware_stack", None) is not None:
-        raise InvalidInput("This app has already started. Call PseudoCron(app) where the app is made")
-
-
-def install(app: Any, site: ServedSite) -> None:
-    """Serve a Quart, Starlette or FastAPI app in place."""
-    if is_quart(app):
-        app.asgi_app = wsgi.in_place_of(app.asgi_app, wrap(app.asgi_app, site))
-        return
-    from starlette.middleware import Middleware
-
-    ours, build = Middleware(wrap, site=site), app.build_middleware_stack
-
-    # With add_middleware, one that the app adds later would come before ours, and a host check or a login
-    # there would refuse the request that starts jobs. Starlette has no other way to stay first, so we
-    # extend this public method, on this app alone.
-    def build_with_ours() -> Any:
-        app.user_middleware.insert(0, ours)
-        try:
-            return build()
-        finally:
-            app.user_middleware.remove(ours)
-
-    app.build_middleware_stack = build_with_ours
-
-
-def wrap(app: ASGIApplication, site: ServedSite) -> ASGIApplication:
-    hint, lifespan = site.hint, Lifespan(app, site)
-    bridge = PerProcess(partial(_bridge_to_pages, site))
-
-    # A closure, since this is the one function whose every nanosecond a visitor pays for.
-    async def middleware(scope: Scope, receive: Receive, send: Send) -> None:
-        token = chosen.set(site)  # what Flask's app context does: says which app's queue a view means
-        try:
-            if monotonic() < hint.at and PREFIX not in scope.get("path", PREFIX):
-                await app(scope, receive, send)
-            else:
-                await attend(scope, receive, send)
-        finally:
-            chosen.reset(token)
-
-    async def attend(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            await lifespan(scope, receive, send)
-            return
-        note_loop(site)
-        if scope["type"] == "http" and _is_ours(scope):
-            await bridge.get()(_for_bridge(scope), partial(_as_coroutine, receive), send)
-            return
-        afterwards = await _visit(site, scope) if monotonic() >= hint.at else None
-        try:
-            await app(scope, receive, send)
-        finally:
-            if afterwards:
-                await in_own_thread(afterwards)
-
-    middleware.app = app  # type: ignore[attr-defined]
-    return middleware
-
-
-def _bridge_to_pages(site: ServedSite) -> Any:
-    """Made at the first request for one of our own paths."""
-    from a2wsgi import WSGIMiddleware
-    from werkzeug.exceptions import NotFound
-
-    pages = wsgi.wrap(NotFound(), site)
-
-    def serve_page(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        environ["wsgi.input_terminated"] = True  # over HTTP/2, a form may come with no Content-Length
-        return pages(environ, start_response)
-
-    return WSGIMiddleware(serve_page)  # type: ignore[arg-type]
-
-
-def _root(scope: Scope) -> str:
-    return str(scope.get("root_path", "")).rstrip("/")
-
-
-def _is_ours(scope: Scope) -> bool:
-    path = scope["path"].removeprefix(_root(scope))
-    has_token = any(name == _TOKEN for name, _ in scope["headers"])
-    return wsgi.is_under_prefix(path) or wsgi.starts_run(path, has_token)
-
-
-def _for_bridge(scope: Scope) -> Scope:
-    # The bridge cannot read a query that is not ASCII.
-    query = quote(scope["query_string"], safe=punctuation).encode()
-    return {**scope, "root_path": _root(scope), "query_string": query}
-
-
-async def _as_coroutine(receive: Receive) -> Message:
-    """The bridge needs one, and granian's `receive` gives another kind of awaitable."""
-    return await receive()
-
-
-async def _visit(site: ServedSite, scope: Scope) -> Callable[[], None] | None:
-    def visit() -> Callable[[], None] | None:
-        return wsgi.visit(site, {"asgi.scope": scope})
-
-    if site.trigger.mode:
-        return visit()
-    try:
-        return await in_own_thread(visit)  # the first one starts things, and in a test waits for them
-    except RuntimeError:  # the page must be served even on a host that allows no more threads
-        return visit()
+def note_loop(site: ServedSite) -> None:
+    """From now on, async jobs run on the app's loop. Of several, as under granian, the first stays."""
+    if not site.closed and (site.loop is None or not site.loop.is_running()):
+        site.loop = asyncio.get_running_loop()

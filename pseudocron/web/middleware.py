@@ -1,4 +1,4 @@
-"""What every request to a WSGI app passes through, and the two that start a run: the loopback and a ping."""
+"""The WSGI middleware, which every request passes through. It also answers the loopback and pings."""
 
 import logging
 from abc import abstractmethod
@@ -21,7 +21,7 @@ LOCK_WAIT = 0.05  # seconds; the request must not hold a worker while the store 
 
 
 class ServedSite(Site):
-    """A site as the middleware sees it. Each process has its own of these two."""
+    """A site as the middleware sees it. Each process has its own `trigger` and `dashboard`."""
 
     @property
     @abstractmethod
@@ -31,6 +31,41 @@ class ServedSite(Site):
     @abstractmethod
     def dashboard(self) -> WSGIApplication:
         """The app that answers everything else under `PREFIX`."""
+
+
+def wrap(app: WSGIApplication, site: ServedSite) -> WSGIApplication:
+    hint = site.hint
+
+    # Every request runs this, so it is a closure: local names are faster than attributes.
+    def middleware(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        if monotonic() < hint.at and PREFIX not in environ.get("PATH_INFO", ""):
+            return app(environ, start_response)
+        return attend(environ, start_response)
+
+    def attend(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        path = environ.get("PATH_INFO", "")
+        if starts_run(path, TOKEN_KEY in environ):
+            reply = _answer_run_or_ping(site, environ, start_response, ping=path == PING_PATH)
+            return [] if environ["REQUEST_METHOD"] == "HEAD" else reply
+        afterwards = visit(site, environ) if monotonic() >= hint.at else None
+        response = (site.dashboard if is_under_prefix(path) else app)(environ, start_response)
+        return _then(response, afterwards) if afterwards else response
+
+    return middleware
+
+
+def starts_run(path: str, has_token: bool) -> bool:
+    # A loopback goes straight to our socket, so it may still have a prefix that a proxy would strip.
+    return path in (RUN_PATH, PING_PATH) or (path.endswith(RUN_PATH) and has_token)
+
+
+def is_under_prefix(path: str) -> bool:
+    return path == PREFIX or path.startswith(f"{PREFIX}/")
+
+
+def visit(site: ServedSite, environ: WSGIEnvironment) -> Callable[[], None] | None:
+    """Raises nothing: the page must be served even on a host that allows no more threads."""
+    return site.log.guard("look for due jobs", lambda: site.trigger.visit(environ))
 
 
 def _then(response: Iterable[bytes], call: Callable[[], None]) -> Iterable[bytes]:
@@ -58,7 +93,7 @@ def _started(site: ServedSite, environ: WSGIEnvironment) -> Trigger:
     return trigger
 
 
-def answer(
+def _answer_run_or_ping(
     site: ServedSite, environ: WSGIEnvironment, start_response: StartResponse, *, ping: bool
 ) -> Iterable[bytes]:
     methods = ("GET", "HEAD", "POST") if ping else ("POST",)
@@ -169,38 +204,3 @@ def in_place_of(app: object, middleware: Callable[..., Any]) -> Any:
     wrapper = Middleware()
     wrapper._wrapped = app
     return wrapper
-
-
-def wrap(app: WSGIApplication, site: ServedSite) -> WSGIApplication:
-    hint = site.hint
-
-    # A closure, since this is the one function whose every nanosecond a visitor pays for.
-    def middleware(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        if monotonic() < hint.at and PREFIX not in environ.get("PATH_INFO", ""):
-            return app(environ, start_response)
-        return attend(environ, start_response)
-
-    def attend(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        path = environ.get("PATH_INFO", "")
-        if starts_run(path, TOKEN_KEY in environ):
-            reply = answer(site, environ, start_response, ping=path == PING_PATH)
-            return [] if environ["REQUEST_METHOD"] == "HEAD" else reply
-        afterwards = visit(site, environ) if monotonic() >= hint.at else None
-        response = (site.dashboard if is_under_prefix(path) else app)(environ, start_response)
-        return _then(response, afterwards) if afterwards else response
-
-    return middleware
-
-
-def starts_run(path: str, has_token: bool) -> bool:
-    # A prefix that a proxy would have stripped is still on a request sent straight to the socket.
-    return path in (RUN_PATH, PING_PATH) or (path.endswith(RUN_PATH) and has_token)
-
-
-def is_under_prefix(path: str) -> bool:
-    return path == PREFIX or path.startswith(f"{PREFIX}/")
-
-
-def visit(site: ServedSite, environ: WSGIEnvironment) -> Callable[[], None] | None:
-    """Raises nothing: the page must be served even on a host that allows no more threads."""
-    return site.log.guard("look for due jobs", lambda: site.trigger.visit(environ))

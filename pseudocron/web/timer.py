@@ -1,4 +1,4 @@
-"""The two threads of a web process that start work: the timer, which looks for it, and the one runner."""
+"""The two threads of a web process that start work: `Timer` looks for it, and `Background` runs it."""
 
 import atexit
 import os
@@ -14,11 +14,19 @@ from pseudocron.site.notifier import LONG_POLL, RECHECK, Waker
 from pseudocron.site.registry import registry
 from pseudocron.web.loopback import Loopback
 
-LINGER = 0.25  # seconds that it waits for more work, so that a busy site does not spawn for each job
-REST = 0.5  # seconds after a failure; a store that reads but cannot write would else restart it at once
+LINGER = 0.25  # seconds that a runner waits for more work, so that a busy site does not start one per job
+REST = 0.5  # seconds after a failed run, or a store that reads but cannot write would cause a busy loop
+
+FRESH = 1.0  # seconds for which a look at the store is trusted
+ATTENTIVE = 0.5  # the same while a runner is at work elsewhere, so that its death is soon seen
+PACE = 1.0  # seconds between loopbacks; a run that is needed sooner starts in this process
+CALM = 0.05  # seconds for which notifications go unanswered while a runner elsewhere is answering them
+PRUNE = 3600.0  # seconds between prunings on a site where nothing runs
 
 
 class Background:
+    """The thread of this web process's one runner. It lives only while there is work."""
+
     def __init__(self, services: Services, server: Server) -> None:
         self._services, self._site, self._server = services, services.site, server
         self._lock = threading.Lock()
@@ -72,15 +80,11 @@ class Background:
             runner.shut_down()
 
 
-FRESH = 1.0  # seconds for which a look at the store is trusted
-ATTENTIVE = 0.5  # the same while a runner is at work elsewhere, so that its death is soon seen
-PACE = 1.0  # seconds between loopbacks; a run that is needed sooner starts in this process
-CALM = 0.05  # seconds for which notifications go unanswered while a runner elsewhere is answering them
-PRUNE = 3600.0  # seconds between prunings on a site where nothing runs
-
-
 class Timer:
-    """With the `timer` setting off it looks only when a visit asks; the hint says when one should."""
+    """Looks at the store for due work, and starts a run when there is some.
+
+    With the `timer` setting off, it looks only when a visit asks. `site.hint` tells visits when to ask.
+    """
 
     def __init__(self, services: Services, background: Background, loopback: Loopback | None) -> None:
         """Without a `loopback`, runs start in this process."""
@@ -105,7 +109,7 @@ class Timer:
             self._waker.wake()
 
     def _doubt_hint(self, looked_at: float) -> None:
-        """A look from before the recheck may have missed work, so the next visit must look too."""
+        """A look right after a notification may have missed new work, so have the next visit look again."""
         if looked_at <= self._recheck_at:
             self._site.hint.set(0)
 

@@ -1,7 +1,8 @@
 """Signed tokens that can end before they expire: one by being spent, and all by being revoked.
 
-The secret's record has the time of the last revocation as its `at`, so that the two are copied together.
-A token carries the time that it was issued under. One that carries none dates from before any revocation.
+The time of the last revocation is the `at` of the secret's record, so that the two are copied together. A
+token carries that time as it was when the token was issued. One that carries none was issued by an older
+release, before any revocation.
 """
 
 import secrets
@@ -64,7 +65,8 @@ def spend(site: Site, token: Token) -> bool:
             spent = transaction.get(token.spent_key)
             return spent is not None and spent.body == mark  # by a try whose reply was lost
         if secret := transaction.get(SECRET_KEY):
-            # So as not to overlap a revocation, and since a full Redis refuses a write that only creates.
+            # Touching the secret makes this write conflict with a revocation at the same moment. It also
+            # lets the write into a full Redis, which refuses one that only creates records.
             transaction.touch(secret)
         kept_for = int(token.expires - time.time() + _CLOCK_MARGIN) * SECOND
         transaction.put(token.spent_key, lanes.EXPIRING, site.now() + kept_for, mark)
@@ -97,7 +99,11 @@ class Revocations:
         self._reading = threading.Lock()
 
     def has_ended(self, token: Token, wait: float | None) -> bool:
-        """Gives the store `wait` seconds to answer, and then goes by its last answer. None: no thread."""
+        """Whether the token is revoked.
+
+        A thread asks the store. If that takes over `wait` seconds, the last answer counts. With None, this
+        thread asks, however long it takes.
+        """
         if token.revocation >= self._known and self._reading.acquire(blocking=False):
             if wait is None:
                 self._read()

@@ -1,4 +1,4 @@
-"""Which way runs start in this process, and what a visit does when the hint says to look."""
+"""How runs start in this web process, and what a visit does when it is time to look for work."""
 
 import atexit
 import logging
@@ -28,14 +28,14 @@ WP_GRACE = 2.0  # seconds that a short-lived worker waits at exit for the wp act
 
 
 class WebServer:
-    """gunicorn or uWSGI, which start a new worker in place of one that ends."""
+    """Tells whether this is a worker of gunicorn or uWSGI, which replace one that ends, and can end it."""
 
     def __init__(self, site: Site) -> None:
         self._site = site
         self._graceful_stop: signal.Signals | None = None
 
     def learn(self, environ: WSGIEnvironment) -> None:
-        # Only a worker serves requests or runs the app's loop. Under ASGI no request shows gunicorn.
+        # An ASGI request does not show gunicorn. But if we run the app's loop under it, we are its worker.
         in_asgi_worker = self._site.loop is not None and "gunicorn.arbiter" in sys.modules
         under_gunicorn = os.environ.get("SERVER_SOFTWARE", "").startswith("gunicorn/")
         if "gunicorn.socket" in environ or (in_asgi_worker and under_gunicorn):
@@ -53,6 +53,8 @@ class WebServer:
 
 
 class Trigger:
+    """Chooses at the first request how runs start (see `mode`), starts the timer, and fires `wp`."""
+
     def __init__(self, services: Services, on_timer_start: Callable[[], None]) -> None:
         site = self._site = services.site
         self._services, self._on_timer_start = services, on_timer_start
@@ -124,7 +126,7 @@ class Trigger:
             self._timer.visit()
 
     def fire_wp_once(self) -> None:
-        """What the first request leaves to a thread, on a host that has none."""
+        """Fire the `wp` action in this thread, on a host that has no background threads for it."""
         site = self._site
         if not self._wp_fired.locked() and self._can_fire_wp() and self._wp_fired.acquire(blocking=False):
             Context().run(self._fire_wp)
@@ -162,7 +164,10 @@ class Trigger:
         self._site.log.guard("run due jobs", work)
 
     def drain_inline(self, kind: str) -> int:
-        """One job at a time. None starts late in the request's time, so that the last one can end."""
+        """Run due jobs one at a time, inside this request.
+
+        None starts after half of the host's limit for a request, so that the last one has time to end.
+        """
         budget = min(self._site.settings.inline_budget, (hosts.request_limit() or float("inf")) / 2)
         return one_off(self._services, threads=0, kind=kind, budget=budget).drain()
 

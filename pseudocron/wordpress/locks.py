@@ -20,7 +20,7 @@ from pseudocron.wordpress import options
 
 
 class _Owners:
-    """A random token for each thread and task of this process, since their ids are used again."""
+    """A random token for each thread and asyncio task of this process. Their own ids get reused."""
 
     def __init__(self) -> None:
         self._process = secrets.token_hex(16)
@@ -41,7 +41,10 @@ _owners = PerProcess(_Owners)
 
 
 class HeldLock:
-    lost = False  # True once the lock is known to have run out
+    """What `with lock(...) as held` gives."""
+
+    lost = False
+    """True once the lock is known to have run out, as after a freeze. Someone else may then hold it."""
 
 
 def _key(name: str) -> str:
@@ -49,14 +52,17 @@ def _key(name: str) -> str:
 
 
 def _take(site: Site, key: str, span: int) -> str | None:
-    """What the lock now holds, if we got it."""
-    # With the nonce, a write whose reply was lost is known for our own when it is tried again.
+    """Try for the lock. Returns the value that we stored in it, or None if it is held."""
+    # If the store's reply is lost, the write is tried again. The random part tells it that it had succeeded.
     mine = to_body([_owners.get().of_caller()[0], secrets.token_hex(8)])
     return mine if options.swap(site, key, lambda held: held in (None, mine), mine, span) else None
 
 
 def acquire_lock(site: Site, name: str, ttl: Span = 60) -> bool:
-    """Take a lock for `ttl`. False if anyone holds it, the caller included."""
+    """Take a lock for `ttl` (seconds or a timedelta), without waiting. It is not renewed.
+
+    False if anyone holds it, the caller included.
+    """
     return _take(site, _key(name), to_span(ttl, "ttl", zero=False)) is not None
 
 
@@ -122,7 +128,11 @@ class _Hold:
 
 @contextmanager
 def lock(site: Site, name: str, ttl: Span = 60, *, wait: Span | None = None) -> Iterator[HeldLock]:
-    """Hold a lock for a block, renewing it. Waits for it up to `wait` (default `ttl`), then raises."""
+    """Hold a lock for a `with` block, across all processes, and keep renewing it.
+
+    If this process dies, the lock runs out after `ttl`. Waits up to `wait`, by default `ttl`, and then raises
+    `LockUnavailable`. Both are seconds or a timedelta.
+    """
     hold = _Hold(site, name, ttl, wait)
     try:
         for pause in hold.pauses_until_taken():

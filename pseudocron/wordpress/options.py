@@ -21,10 +21,12 @@ TRANSIENT = "transient:"
 LOCK = "lock:"
 
 _TIDY_ONE_IN = 50
-_dice = random.SystemRandom()  # leaves the app's seeded sequence alone
+_dice = random.SystemRandom()  # `random` itself would disturb an app that has seeded it
+
+QUEUE_OPTION = "my_task_queue"
 
 
-def read(site: Site, key: str) -> str | None:
+def _stored_text(site: Site, key: str) -> str | None:
     record = site.store.get([key]).get(key)
     return record.body if record and record.at > site.now() else None
 
@@ -45,17 +47,14 @@ def swap(site: Site, key: str, when: Callable[[str | None], bool], body: str | N
         return True
 
     changed = transact(site.store, change)
-    # Writers pay for pruning, as a site that runs no jobs has no runner to do it.
+    # A site that runs no jobs has no runner to delete expired values, so now and then a writer does.
     if changed and ttl and not _dice.randrange(_TIDY_ONE_IN):
         with suppress(StoreError):
             transact(site.store, partial(delete_expired, site.now()))
     return changed
 
 
-QUEUE_OPTION = "my_task_queue"
-
-
-def _option(name: str) -> str:
+def _option_key(name: str) -> str:
     if name == QUEUE_OPTION:
         raise InvalidInput(
             f"{QUEUE_OPTION} can only be read, since rewriting it would lose tasks that others add "
@@ -64,12 +63,12 @@ def _option(name: str) -> str:
     return OPTION + check_name(name, "an option's name")
 
 
-def _transient(name: str) -> str:
+def _transient_key(name: str) -> str:
     return TRANSIENT + check_name(name, "a transient's name")
 
 
-def _read(site: Site, key: str, default: Any) -> Any:
-    body = read(site, key)
+def _read_value(site: Site, key: str, default: Any) -> Any:
+    body = _stored_text(site, key)
     return default if body is None else decode(body)
 
 
@@ -81,38 +80,41 @@ def _waiting_tasks(site: Site) -> list[dict[str, Any]]:
 
 
 def get_option(site: Site, name: str, default: Any = None) -> Any:
-    """An option's value. `my_task_queue` reads as the waiting tasks, by priority and then due time."""
-    return _waiting_tasks(site) if name == QUEUE_OPTION else _read(site, _option(name), default)
+    """An option's value, or `default`. Every call reads the store.
+
+    The name `my_task_queue` gives the waiting tasks, by priority and then due time.
+    """
+    return _waiting_tasks(site) if name == QUEUE_OPTION else _read_value(site, _option_key(name), default)
 
 
 def add_option(site: Site, name: str, value: object = "") -> bool:
     """Set an option unless it exists. Of several callers at once, one gets True."""
-    return swap(site, _option(name), lambda old: old is None, encode(value, "value"))
+    return swap(site, _option_key(name), lambda old: old is None, encode(value, "value"))
 
 
 def update_option(site: Site, name: str, value: object) -> bool:
-    """Set an option. False if it had this value already."""
+    """Set an option to any value that args can be. False if it had this value already."""
     body = encode(value, "value")
-    return swap(site, _option(name), lambda old: old != body, body)
+    return swap(site, _option_key(name), lambda old: old != body, body)
 
 
 def delete_option(site: Site, name: str) -> bool:
-    """False if there was no such option."""
-    return swap(site, _option(name), lambda old: old is not None, None)
+    """Delete an option. False if there was none."""
+    return swap(site, _option_key(name), lambda old: old is not None, None)
 
 
 def get_transient(site: Site, name: str, default: Any = None) -> Any:
     """A transient's value, or `default` once it has expired."""
-    return _read(site, _transient(name), default)
+    return _read_value(site, _transient_key(name), default)
 
 
 def set_transient(site: Site, name: str, value: object, expiration: Span = 0) -> bool:
-    """Keep a value for a span of time; with 0, for good."""
+    """Keep a value for `expiration` (seconds or a timedelta), or with 0 for good. Returns True."""
     return swap(
-        site, _transient(name), lambda _: True, encode(value, "value"), to_span(expiration, "expiration")
+        site, _transient_key(name), lambda _: True, encode(value, "value"), to_span(expiration, "expiration")
     )
 
 
 def delete_transient(site: Site, name: str) -> bool:
-    """False if there was no such transient, or it had expired."""
-    return swap(site, _transient(name), lambda old: old is not None, None)
+    """Delete a transient. False if there was none, or it had expired."""
+    return swap(site, _transient_key(name), lambda old: old is not None, None)

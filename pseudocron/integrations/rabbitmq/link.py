@@ -1,9 +1,7 @@
-"""One connection to RabbitMQ with one channel, on which every wait has a time limit.
+"""One connection to RabbitMQ, on which every wait has a time limit, and the exchange and queues it declares.
 
-pika's BlockingConnection has no such limits, logs the body of a returned message, and is deprecated.
-So the calling thread turns the loop of a SelectConnection.
-
-The names of a site's exchange and queues, and their declaration.
+pika's BlockingConnection has no such limits, logs the body of a returned message, and is deprecated. So the
+calling thread runs the loop of a SelectConnection.
 """
 
 from collections.abc import Callable, Iterable
@@ -57,7 +55,7 @@ def _parameters(url: str) -> Any:
         raise SettingsError(
             f"pika cannot use the options after ? in the broker URL ({type(error).__name__})"
         ) from None
-    # pika drops the connection at a larger message, which would then come back for ever.
+    # pika drops the connection at a message over its limit, which the broker would then resend for ever.
     parameters.max_inbound_message_body_size = parameters.MAX_INBOUND_MESSAGE_BODY_SIZE_LIMIT
     return parameters
 
@@ -78,7 +76,10 @@ def _nothing() -> None:
 
 
 class Link:
-    """For one thread at a time, but for `wake`. After any error but `Refused`, all it can do is close."""
+    """A connection with one channel. Only `wake` may be called from a second thread.
+
+    After any error other than `Refused`, it can only be closed.
+    """
 
     def __init__(self, url: str, *, heartbeats: bool) -> None:
         import pika
@@ -225,7 +226,11 @@ class Link:
 
 
 class Topology:
-    """One RabbitMQ queue feeds one store. Named queues are the store's, so none is left unconsumed."""
+    """The names of a site's exchange and queues in RabbitMQ.
+
+    A site has one RabbitMQ queue. A job's `queue` exists only in the store, so no RabbitMQ queue is left
+    without a consumer.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.exchange = settings.broker_exchange or settings.namespace

@@ -1,7 +1,4 @@
-"""The JSON body of a message, written and read.
-
-Turning deliveries into jobs, once for each message id.
-"""
+"""A task as a RabbitMQ message: writing it, reading it, and storing one job for each message id."""
 
 import time
 from collections.abc import Callable
@@ -12,8 +9,7 @@ import msgspec
 
 from pseudocron.args.values import decode, encode
 from pseudocron.jobs import enqueue
-from pseudocron.jobs.options import JobOptions as Options
-from pseudocron.jobs.options import apply_options, hook_of
+from pseudocron.jobs.options import JobOptions, apply_options, hook_of
 from pseudocron.model import lanes
 from pseudocron.model.checks import check_name, to_time
 from pseudocron.model.errors import InvalidInput
@@ -24,9 +20,11 @@ from pseudocron.site.registry import registry
 from pseudocron.stores.protocol import Store
 from pseudocron.stores.transaction import Transaction, transact
 
-__all__ = ["Options", "check_id", "read", "write"]
-
 _NULL = msgspec.Raw(b"null")
+
+_dumps = msgspec.json.Encoder().encode
+
+REMEMBER = 24 * 3600 * SECOND  # for how long a repeat of a message id makes no second job
 
 
 class _Body(msgspec.Struct, omit_defaults=True, gc=False):
@@ -37,7 +35,6 @@ class _Body(msgspec.Struct, omit_defaults=True, gc=False):
     queue: str | None = None
 
 
-_dumps = msgspec.json.Encoder().encode
 _loads = msgspec.json.Decoder(_Body).decode
 
 
@@ -48,7 +45,9 @@ def check_id(value: object) -> str:
     return message_id
 
 
-def write(name: str, args: object, options: Options, clock: Callable[[], float] | None) -> tuple[str, bytes]:
+def write(
+    name: str, args: object, options: JobOptions, clock: Callable[[], float] | None
+) -> tuple[str, bytes]:
     """The task's hook and its message. What is not given is left to the consumer's handler."""
     name = check_name(name, "a task's name")
     data = JobData(hook_of(name), round((clock or time.time)() * SECOND))
@@ -88,14 +87,12 @@ def read(text: bytes, now: int, queue: str | None) -> tuple[JobData, str]:
     return data, encode({} if args is None else args, "task_args")
 
 
-REMEMBER = 24 * 3600 * SECOND
-
-
 class Intake:
     """The jobs of one batch. They get their ids here, so a commit that failed can be repeated."""
 
     def __init__(self) -> None:
-        # By the key that shows a message to be stored: its id's record, or else its job's own.
+        # Each message's records, by the key whose presence in the store shows that it was taken already:
+        # that of its message id or, without one, that of its job.
         self._records: dict[str, list[Record]] = {}
 
     def add(self, data: JobData, payload: str, message_id: str | bytes | None) -> None:

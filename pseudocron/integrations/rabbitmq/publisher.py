@@ -17,8 +17,8 @@ from pseudocron.model.errors import BrokerError
 from pseudocron.site.site import Site
 
 CONNECTIONS = 8
-# Nothing tends an idle connection, so it has no heartbeats. It is replaced after this many seconds,
-# before a firewall or a load balancer would forget it.
+# No thread could answer heartbeats on an idle connection, so it has none. It is replaced after this many
+# seconds, before a firewall or a load balancer would forget it.
 FRESH = 30.0
 
 

@@ -1,7 +1,4 @@
-"""Checksums, names and syncs.
-
-Copying a store's folder.
-"""
+"""The file store's use of the disk: checksums, file names, synced writes, and copies for a backup."""
 
 import fcntl
 import os

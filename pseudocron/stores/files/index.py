@@ -1,6 +1,6 @@
-"""All records, as four sorted tables.
+"""The file store's records, as an `Index` of four sorted tables.
 
-A sorted map kept in small files, of which only a few are in memory at a time.
+A `Table` is a sorted map that is kept in small files, its pages, of which only a few are in memory.
 """
 
 import heapq
@@ -25,6 +25,8 @@ Value = TypeVar("Value")
 PAGE_ROWS = 192
 PAGE_BYTES = 64 * 1024
 CACHE_BYTES = 4 * 1024 * 1024
+
+_TIME_DIGITS = 14
 
 
 class Page(msgspec.Struct, Generic[Value], omit_defaults=True):
@@ -128,9 +130,6 @@ class Table(Generic[Value]):
         return Contents([name for _, name in saved], [start for start, _ in saved[1:]])
 
 
-_TIME_DIGITS = 14
-
-
 class Entry(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """A record without its payload."""
 
@@ -201,7 +200,7 @@ class Index:
 
         def walk(lane: str, first: str) -> Iterator[tuple[str, Entry | None]]:
             if not newest:
-                yield first, None  # keeps the lane's turn, so that its page is read only if it is reached
+                yield first, None  # a placeholder, so that the merge reads this lane's page only if needed
             for key, entry in self.order.between(f"{lane}\0{low}", f"{lane}\0{high}", newest):
                 yield key[len(lane) + 1 :], entry
 

@@ -87,7 +87,7 @@ class Journal:
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1
         if descriptor >= 0:
-            # Whatever matters has been synced, and an error now would disown a write that happened.
+            # Every write has been synced. An error now would report one as failed although it is stored.
             with suppress(OSError):
                 os.close(descriptor)
 

@@ -11,7 +11,8 @@ from pseudocron.model.errors import StoreError
 
 PATIENCE = 15.0
 POLL = 0.001
-# A file lock has no queue, so a busy process stands back for longer than the others take to poll.
+# A file lock has no queue, so a busy process could keep it for ever. After LONGEST_TURN seconds of use, it
+# waits for REST, which is longer than the others take to poll.
 LONGEST_TURN = 0.05
 REST = 0.003
 

@@ -33,7 +33,7 @@ def has_file(entry: Entry | None) -> bool:
 
 
 def _field(name: bytes, text: str) -> bytes:
-    """JSON as it is, and as a string whatever would not come back byte for byte."""
+    """A field that holds `text` as plain JSON or, if that would not read back byte for byte, as a string."""
     data = text.encode()
     with suppress(msgspec.DecodeError, RecursionError):
         if len(json.decode(data, type=Raw)) == len(data):
@@ -59,7 +59,10 @@ class Tasks:
         disk.write_file(self._path(record.key), disk.seal(data), sync=False)
 
     def remove(self, key: str) -> None:
-        """Damage is looked for here and not by a claim, which would wait for the disk behind a backlog."""
+        """Delete the job's file, or set it aside if it is damaged.
+
+        A claim does not check the file, since reading one for each job would slow a backlog down.
+        """
         if key.startswith(_JOB) and self.check(key):
             disk.remove(self._path(key))
 

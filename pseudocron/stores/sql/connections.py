@@ -1,8 +1,7 @@
-"""From a database server's URL, as a provider writes it, to an engine.
+"""Connections to a database server.
 
-Opening a connection to a database server, and what its failures mean.
-
-One process's connections to a database server: SQLAlchemy's pool, made to take no more than it needs.
+`engine_for` makes an engine of a URL as a provider writes it. `Connector` opens connections and explains
+their failures. `SqlPool` holds one process's connections, and no more of them than it needs.
 """
 
 import inspect
@@ -29,6 +28,12 @@ _NOT_FOR_US = ["reconnect", "pgbouncer", "supa"]
 _SSL_MODE_NAMES = ["ssl-mode", "ssl_mode", "sslmode", "sslMode"]
 _SSL_MODES = ["DISABLED", "PREFERRED", "REQUIRED", "VERIFY_CA", "VERIFY_IDENTITY"]
 _SSL_FILES = ["ssl_ca", "ssl_cert", "ssl_key"]
+
+T = TypeVar("T")
+
+MAX_CONNECTIONS = 8  # PostgreSQL allows 100 in all by default
+SPARE_SECONDS = 5  # how long connections stay open once they are no longer all needed
+REFUSED_SECONDS = 5  # how long we make do with the connections that we have, after the server refused one
 
 
 def engine_for(url: sa.URL, dialect: ServerDialect, driver: str) -> sa.Engine:
@@ -93,7 +98,7 @@ class CannotConnect(StoreError):
 
 
 def _in_real_thread(call: Callable[[], Any]) -> Any:
-    """In a pool of its own: gevent's shared one also looks up host names for the app."""
+    """Make a blocking call under gevent. Not in gevent's shared pool, which the app needs for DNS."""
     from gevent.threadpool import ThreadPool
 
     def outcome() -> Any:
@@ -113,6 +118,8 @@ def _in_real_thread(call: Callable[[], Any]) -> Any:
 
 
 class Connector:
+    """Opens connections through an engine, and turns the driver's errors into ours, without the password."""
+
     def __init__(
         self, engine: sa.Engine, dialect: ServerDialect, location: str, prepare: Callable[[Cursor], None]
     ) -> None:
@@ -162,13 +169,6 @@ class Connector:
         return text.replace(password, "***") if password else text
 
 
-T = TypeVar("T")
-
-MAX_CONNECTIONS = 8  # PostgreSQL allows 100 in all by default
-SPARE_SECONDS = 5  # how long connections stay open once they are no longer all needed
-REFUSED_SECONDS = 5  # how long we make do with the connections that we have, after the server refused one
-
-
 class SqlPool:
     """QueuePool keeps the connections. The limit is ours, since QueuePool's cannot be lowered for a while."""
 
@@ -210,7 +210,7 @@ class SqlPool:
             return result
         finally:
             self._end_turn()
-        raise failure  # out here, it has no context: the driver's error can quote our values
+        raise failure  # outside `except`, so as not to chain the driver's error, which can quote our values
 
     def close(self) -> None:
         """Close the connections that are not in use."""
@@ -260,7 +260,7 @@ class SqlPool:
         return len(self._kept) + self._pool.checkedin()
 
     def _discard(self, lent: PoolProxiedConnection) -> None:
-        """The idle connections go too: they are likely to share its fate, and a caller retries only once."""
+        """Close a failed connection, and the idle ones: they may be broken too, and a caller retries once."""
         lent.invalidate()
         self.close()
 

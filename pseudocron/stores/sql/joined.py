@@ -81,9 +81,10 @@ class JoinedStore(SqlStore):
         raise StoreError(f"The store at {self.location} failed inside the session's transaction: {cause}")
 
     def get(self, keys: Sequence[str], *, payloads: bool = True) -> dict[str, Record]:
-        """An old snapshot may show a unique key as held, and with no write to fail, the job would be dropped.
+        """Read inside the caller's transaction, and past its snapshot if that proves to be out of date.
 
-        Fresh reads take locks that hold up runners, so they start only once the snapshot proves old.
+        An old snapshot may show a unique key as still held. The enqueue would then write nothing, and so drop
+        the job. Fresh reads take locks that hold up runners, so they are used only once that is seen.
         """
         found = super().get(keys, payloads=payloads)
         fresh = self.dialect.with_fresh_reads()
@@ -103,7 +104,7 @@ class JoinedStore(SqlStore):
         return written
 
     def _write(self, cursor: Cursor, *changes: Any) -> bool:
-        """A deadlock raises: the session keeps its own locks, so trying again would only meet it again."""
+        """A deadlock raises and is not retried, since the session keeps the locks that caused it."""
         cursor.execute("SAVEPOINT pseudocron")
         try:
             self.dialect.apply(cursor, *changes)

@@ -1,17 +1,7 @@
-"""PostgreSQL's statements.
+"""PostgreSQL's statements, with its row-level security and its use behind a pooler.
 
-Batches travel as one JSON value and are never joined to the table. A queue's statistics are always
-out of date, and these statements leave the planner no bad plan to choose.
-
-Row-level security on the table, which holds jobs' args and the signing secret.
-
-Hosts such as Supabase grant every new table to an anonymous role, and serve it over HTTP.
-
-PostgreSQL behind a pooler such as PgBouncer, where each transaction may get another session.
-
-A small conditional write on PostgreSQL as one statement, and so one round trip.
-
-A statement cannot roll back a part of itself, so it locks and checks first, and changes only if all is well.
+A queue's statistics are always out of date, so these statements leave the planner no bad plan to choose.
+Batches travel as one JSON value, and are never joined to the table.
 """
 
 import selectors
@@ -38,70 +28,12 @@ from pseudocron.stores.sql.dialect import (
     to_json,
 )
 
+_NO_TRANSACTION = 0  # libpq's status outside a transaction
 
-def secure_new(cursor: Cursor, table: str) -> None:
-    cursor.execute(f"ALTER TABLE {table} ENABLE ROW LEVEL SECURITY")
-
-
-def secure_existing(cursor: Cursor, table: str) -> None:
-    """Roles that log in and may write keep their access, since the site's workers may be among them."""
-    ours_and_open = f"""SELECT pg_has_role(relowner, 'USAGE') AND NOT relrowsecurity
-        FROM pg_class WHERE oid = '{table}'::regclass"""
-    if not one_row(cursor, ours_and_open)[0]:
-        return
-    writers = f"""SELECT string_agg(quote_ident(rolname), ', ') FROM pg_roles
-        WHERE rolcanlogin AND NOT rolsuper AND has_table_privilege(oid, '{table}', 'INSERT')"""
-    if roles := one_row(cursor, writers)[0]:
-        cursor.execute(f"CREATE POLICY pseudocron ON {table} TO {roles} USING (true)")
-    secure_new(cursor, table)
-
-
-def refuse_if_hidden(cursor: Cursor, table: str) -> None:
-    hidden, role = one_row(cursor, f"SELECT row_security_active('{table}'), quote_ident(current_user)")
-    if hidden:
-        raise StoreError(
-            f"Row-level security hides the store's table from the role {role}. Connect as the table's owner, "
-            f"or have the owner run: CREATE POLICY {role} ON {table} TO {role} USING (true)"
-        )
-
-
-IDLE = 0  # libpq's status outside a transaction
-
-
-class PooledCursor:
-    """Sends our settings with the first statement of each transaction, to last only as long as that does.
-
-    They go in the same message, which the server runs as one transaction, so they cost no round trip.
-    """
-
-    def __init__(self, connection: Any, settings: dict[str, str]) -> None:
-        calls = [f"set_config('{name}', '{value}', true)" for name, value in settings.items()]
-        self._preamble = f"SELECT {', '.join(calls)}; "
-        self._is_psycopg3 = hasattr(connection, "prepare_threshold")
-        if self._is_psycopg3:
-            from psycopg import ClientCursor  # only this one puts values into a message of two statements
-
-            self._cursor: Cursor = ClientCursor(connection)
-        else:
-            self._cursor = connection.cursor()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._cursor, name)
-
-    def execute(self, statement: str, *values: Any) -> None:
-        is_first = self._cursor.connection.info.transaction_status == IDLE
-        if not is_first or statement.startswith("VACUUM"):  # which cannot run in a transaction
-            self._cursor.execute(statement, *values)
-            return
-        self._cursor.execute(self._preamble + statement, *values)
-        if self._is_psycopg3:  # psycopg2 is at the last result already
-            self._cursor.nextset()
-
-
-# For more records than this, locking each before changing it costs more than the round trips that it saves.
+# The most for `_SmallWrite`. With more, locking each record first costs more than the saved round trips.
 MOST_RECORDS = 32
 
-_STATEMENT = """
+_SMALL_WRITE = """
     WITH locked AS (
         SELECT FROM {table} WHERE key = ANY(ARRAY(SELECT jsonb_object_keys(%(revs)s::jsonb)))
         AND rev = (%(revs)s::jsonb->key)::bigint ORDER BY key FOR UPDATE
@@ -123,34 +55,10 @@ _STATEMENT = """
         FROM jsonb_each(%(creates)s::jsonb) WHERE (SELECT ok FROM checked)
     ) SELECT ok FROM checked"""
 
-
-class SmallWrite:
-    def __init__(self, table: str) -> None:
-        self._statement = " ".join(_STATEMENT.format(table=table).split())
-
-    def run(
-        self,
-        cursor: Cursor,
-        creates: Sequence[Record],
-        updates: Sequence[Record],
-        deletes: Sequence[Record],
-        rev: int,
-    ) -> bool:
-        """Raises a unique violation, with nothing changed, if another creates a key after the check."""
-        values = {
-            "revs": to_json({each.key: each.rev for each in (*updates, *deletes)}),
-            "expected": len(updates) + len(deletes),
-            "updates": to_json({each.key: (each.lane, each.at, each.body) for each in updates}),
-            "deletes": to_json([each.key for each in deletes]),
-            "creates": to_json({each.key: (each.lane, each.at, each.body, each.payload) for each in creates}),
-            "rev": rev,
-        }
-        return bool(one_row(cursor, self._statement, values)[0])
-
-
 SETTINGS = {
     "statement_timeout": f"{LOCK_SECONDS}s",
-    "lock_timeout": f"{LOCK_SECONDS}s",  # before version 13, the other does not reach the rest of its message
+    # Before version 13, statement_timeout does not apply to the rest of the message that sets it.
+    "lock_timeout": f"{LOCK_SECONDS}s",
     "enable_seqscan": "off",
     "enable_bitmapscan": "off",
     "jit": "off",
@@ -190,7 +98,7 @@ class Postgres(ServerDialect):
         )
         self.read_identity = f"""SELECT current_database(), to_regclass('{self.table}')::oid,
             extract(epoch FROM pg_postmaster_start_time())::text"""
-        self._small_write = SmallWrite(self.table)
+        self._small_write = _SmallWrite(self.table)
         self._insert = f"INSERT INTO {self.table} (key, lane, at, body, payload, rev)"
         self._insert_one = (
             f"{self._insert} VALUES (%s, %s, %s::bigint, %s, %s, %s::bigint) ON CONFLICT DO NOTHING"
@@ -270,7 +178,7 @@ class Postgres(ServerDialect):
         )
 
     def _move(self, cursor: Cursor, chosen: str, **values: object) -> list[Record]:
-        # The commit is not synced: the next synced write covers it.
+        # A claim is not synced to disk. If a crash loses it, the jobs are just waiting again.
         statement = f"""
             UPDATE {self.table} SET lane = %(into)s, rev = %(rev)s::bigint
             WHERE (SELECT set_config('synchronous_commit', 'off', true)) = 'off' AND ctid = ANY(ARRAY(
@@ -352,13 +260,13 @@ class Postgres(ServerDialect):
             autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 1000,
             autovacuum_vacuum_cost_limit = 2000, vacuum_truncate = false)"""
         )
-        secure_new(cursor, self.table)
+        _enable_row_security(cursor, self.table)
 
     def upgrade_table(self, cursor: Cursor) -> None:
-        secure_existing(cursor, self.table)
+        _secure_existing_table(cursor, self.table)
 
     def check_access(self, cursor: Cursor) -> None:
-        refuse_if_hidden(cursor, self.table)
+        _refuse_if_hidden(cursor, self.table)
 
     def risks(self, cursor: Cursor) -> list[Risk]:
         # Neon's own storage makes a commit durable, and it turns fsync off by design.
@@ -369,6 +277,97 @@ class Postgres(ServerDialect):
             for name in names
             if one_row(cursor, f"SHOW {name}")[0] == "off"
         ]
+
+
+class PooledCursor:
+    """A cursor behind a pooler such as PgBouncer, where each transaction may get another session.
+
+    Our settings go with the first statement of each transaction, and last only as long as that does. They are
+    in the same message, which the server runs as one transaction, so they cost no round trip.
+    """
+
+    def __init__(self, connection: Any, settings: dict[str, str]) -> None:
+        calls = [f"set_config('{name}', '{value}', true)" for name, value in settings.items()]
+        self._preamble = f"SELECT {', '.join(calls)}; "
+        self._is_psycopg3 = hasattr(connection, "prepare_threshold")
+        if self._is_psycopg3:
+            from psycopg import ClientCursor  # only this one puts values into a message of two statements
+
+            self._cursor: Cursor = ClientCursor(connection)
+        else:
+            self._cursor = connection.cursor()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cursor, name)
+
+    def execute(self, statement: str, *values: Any) -> None:
+        is_first = self._cursor.connection.info.transaction_status == _NO_TRANSACTION
+        if not is_first or statement.startswith("VACUUM"):  # which cannot run in a transaction
+            self._cursor.execute(statement, *values)
+            return
+        self._cursor.execute(self._preamble + statement, *values)
+        if self._is_psycopg3:  # psycopg2 is at the last result already
+            self._cursor.nextset()
+
+
+class _SmallWrite:
+    """A conditional write of a few records as one statement, and so one round trip.
+
+    A statement cannot roll back a part of itself, so it locks and checks first, and changes only if all is
+    well.
+    """
+
+    def __init__(self, table: str) -> None:
+        self._statement = " ".join(_SMALL_WRITE.format(table=table).split())
+
+    def run(
+        self,
+        cursor: Cursor,
+        creates: Sequence[Record],
+        updates: Sequence[Record],
+        deletes: Sequence[Record],
+        rev: int,
+    ) -> bool:
+        """Raises a unique violation, with nothing changed, if another creates a key after the check."""
+        values = {
+            "revs": to_json({each.key: each.rev for each in (*updates, *deletes)}),
+            "expected": len(updates) + len(deletes),
+            "updates": to_json({each.key: (each.lane, each.at, each.body) for each in updates}),
+            "deletes": to_json([each.key for each in deletes]),
+            "creates": to_json({each.key: (each.lane, each.at, each.body, each.payload) for each in creates}),
+            "rev": rev,
+        }
+        return bool(one_row(cursor, self._statement, values)[0])
+
+
+def _enable_row_security(cursor: Cursor, table: str) -> None:
+    """Hide the table, which holds jobs' args and the signing secret, from other roles.
+
+    Hosts such as Supabase grant every new table to an anonymous role, and serve it over HTTP.
+    """
+    cursor.execute(f"ALTER TABLE {table} ENABLE ROW LEVEL SECURITY")
+
+
+def _secure_existing_table(cursor: Cursor, table: str) -> None:
+    """Roles that log in and may write keep their access, since the site's workers may be among them."""
+    ours_and_open = f"""SELECT pg_has_role(relowner, 'USAGE') AND NOT relrowsecurity
+        FROM pg_class WHERE oid = '{table}'::regclass"""
+    if not one_row(cursor, ours_and_open)[0]:
+        return
+    writers = f"""SELECT string_agg(quote_ident(rolname), ', ') FROM pg_roles
+        WHERE rolcanlogin AND NOT rolsuper AND has_table_privilege(oid, '{table}', 'INSERT')"""
+    if roles := one_row(cursor, writers)[0]:
+        cursor.execute(f"CREATE POLICY pseudocron ON {table} TO {roles} USING (true)")
+    _enable_row_security(cursor, table)
+
+
+def _refuse_if_hidden(cursor: Cursor, table: str) -> None:
+    hidden, role = one_row(cursor, f"SELECT row_security_active('{table}'), quote_ident(current_user)")
+    if hidden:
+        raise StoreError(
+            f"Row-level security hides the store's table from the role {role}. Connect as the table's owner, "
+            f"or have the owner run: CREATE POLICY {role} ON {table} TO {role} USING (true)"
+        )
 
 
 def _columns(whole: bool, payloads: bool) -> str:

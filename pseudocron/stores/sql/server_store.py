@@ -1,12 +1,4 @@
-"""The SQL store on a PostgreSQL or MySQL server.
-
-Notifications through PostgreSQL's LISTEN.
-
-Vacuuming PostgreSQL's table during a long drain.
-
-Every job leaves dead index entries at the head of its lane, and each claim wades through them.
-Autovacuum looks once a minute, which can be a million jobs later.
-"""
+"""The SQL store on a PostgreSQL or MySQL server. On PostgreSQL it also listens, and vacuums its table."""
 
 import selectors
 import threading
@@ -37,75 +29,11 @@ from pseudocron.util.per_process import PerProcess
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
-PING_SECONDS = 55  # a proxy answers keepalives for a server that vanished, and drops idle clients
+# A listener pings, since a proxy drops idle clients, and answers keepalives for a server that has vanished.
+PING_SECONDS = 55
 
-
-def listen(
-    connector: Connector, channel: str, callback: Callable[[], None], connected: threading.Event | None
-) -> Callable[[], None]:
-    def subscribe(stopped: threading.Event) -> Notifications:
-        with closing(connector.connect()) as connection:
-            cursor = connector.set_up(connection)
-            if not isinstance(cursor, PooledCursor):
-                cursor.execute(f"LISTEN {channel}")
-                yield from _notifications(cursor, stopped)
-        # Behind a pooler, LISTEN would stay on a session that the app uses next. So callers poll.
-        stopped.wait()
-
-    return start_listener(subscribe, callback, connected=connected)
-
-
-def _notifications(cursor: Cursor, stopped: threading.Event) -> Notifications:
-    connection = cursor.connection
-    if hasattr(connection, "add_notify_handler"):  # psycopg 3
-        heard: list[object] = []
-        connection.add_notify_handler(heard.append)
-    else:
-        heard = connection.notifies
-    with selectors.DefaultSelector() as selector:
-        selector.register(connection.fileno(), selectors.EVENT_READ)
-        yield
-        while not stopped.is_set():
-            ping_at = monotonic() + PING_SECONDS
-            while not (selector.select(1) or stopped.is_set() or monotonic() > ping_at):
-                pass
-            cursor.execute("SELECT")  # reads what has arrived, and serves as the ping
-            if heard:
-                heard.clear()
-                yield
-
-
-JOBS_BETWEEN = 20_000
-REST = 5  # times as long as the last vacuum took, since each reads the whole of both indexes
-
-
-class Vacuum:
-    def __init__(self, run: Run, table: str) -> None:
-        self._run = run
-        # It blocks no reads or writes. For a user who does not own the table it does nothing.
-        self._statement = f"VACUUM (SKIP_LOCKED, INDEX_CLEANUP ON) {table}"
-        self._claimed = 0
-        self._rest_until = 0.0
-        self._thread = threading.Thread()
-
-    def note(self, claimed: int) -> None:
-        self._claimed += claimed
-        if self._claimed >= JOBS_BETWEEN and not self._thread.is_alive() and monotonic() > self._rest_until:
-            self._claimed = 0
-            self._thread = thread = threading.Thread(
-                target=self._vacuum, name="pseudocron-vacuum", daemon=True
-            )
-            with suppress(RuntimeError):  # no thread can start, which leaves it to autovacuum
-                thread.start()
-
-    def _vacuum(self) -> None:
-        began = monotonic()
-        try:
-            self._run(lambda cursor: cursor.execute(self._statement))
-        except StoreError as error:
-            logger.debug("Could not vacuum: %s", error)
-        self._rest_until = monotonic() + REST * (monotonic() - began)
-
+JOBS_BETWEEN = 20_000  # claimed jobs between two vacuums
+_VACUUM_REST = 5  # a vacuum is costly (it reads both indexes), so wait this many times its length
 
 T = TypeVar("T")
 
@@ -174,7 +102,7 @@ class ServerStore(SqlStore):
 
     def listen(self, callback: Callable[[], None], connected: Event | None = None) -> Callable[[], None]:
         if isinstance(self.dialect, Postgres):
-            return listen(self._connector, self.dialect.table, callback, connected)
+            return _listen_on_postgres(self._connector, self.dialect.table, callback, connected)
         return super().listen(callback)
 
     def close(self) -> None:
@@ -185,7 +113,8 @@ class ServerStore(SqlStore):
 
     def join(self, session: "Session") -> AbstractContextManager[Store]:
         if self._identity is None:
-            self._identify()  # creates the table, before our use of the session gives it a snapshot
+            # This creates the table. A session whose snapshot is older than the table could not see it.
+            self._identify()
         with suppress(StoreError):  # the session's own connection may still work
             self._announcer.before_create()
         return join(self, session, self._admit)
@@ -194,7 +123,11 @@ class ServerStore(SqlStore):
         return self._pool.get().run(work, *args)
 
     def _admit(self, cursor: Cursor) -> bool:
-        """Asks the server, since one database has many URLs. A restart changes the answer."""
+        """Whether a session's cursor is on our database.
+
+        One database has many URLs, so this asks the server. A restart changes its answer, so on a mismatch we
+        ask for our own again.
+        """
         theirs = tuple(one_row(cursor, self.dialect.read_identity))
         return theirs == self._identity or theirs == self._identify()
 
@@ -204,3 +137,72 @@ class ServerStore(SqlStore):
 
     def _prepare(self, cursor: Cursor) -> None:
         store.ensure(self.dialect, cursor, self)
+
+
+def _listen_on_postgres(
+    connector: Connector, channel: str, callback: Callable[[], None], connected: threading.Event | None
+) -> Callable[[], None]:
+    def subscribe(stopped: threading.Event) -> Notifications:
+        with closing(connector.connect()) as connection:
+            cursor = connector.set_up(connection)
+            if not isinstance(cursor, PooledCursor):
+                cursor.execute(f"LISTEN {channel}")
+                yield from _notifications(cursor, stopped)
+        # Behind a pooler, LISTEN would stay on a session that the app uses next. So callers poll.
+        stopped.wait()
+
+    return start_listener(subscribe, callback, connected=connected)
+
+
+def _notifications(cursor: Cursor, stopped: threading.Event) -> Notifications:
+    connection = cursor.connection
+    if hasattr(connection, "add_notify_handler"):  # psycopg 3
+        heard: list[object] = []
+        connection.add_notify_handler(heard.append)
+    else:
+        heard = connection.notifies
+    with selectors.DefaultSelector() as selector:
+        selector.register(connection.fileno(), selectors.EVENT_READ)
+        yield
+        while not stopped.is_set():
+            ping_at = monotonic() + PING_SECONDS
+            while not (selector.select(1) or stopped.is_set() or monotonic() > ping_at):
+                pass
+            cursor.execute("SELECT")  # reads what has arrived, and serves as the ping
+            if heard:
+                heard.clear()
+                yield
+
+
+class Vacuum:
+    """Vacuums PostgreSQL's table during a long drain.
+
+    Every job leaves dead index entries at the head of its lane, and each claim has to pass them. Autovacuum
+    looks once a minute, which can be a million jobs later.
+    """
+
+    def __init__(self, run: Run, table: str) -> None:
+        self._run = run
+        # It blocks no reads or writes. For a user who does not own the table it does nothing.
+        self._statement = f"VACUUM (SKIP_LOCKED, INDEX_CLEANUP ON) {table}"
+        self._claimed = 0
+        self._rest_until = 0.0
+        self._thread = threading.Thread()
+
+    def note(self, claimed: int) -> None:
+        self._claimed += claimed
+        if self._claimed >= JOBS_BETWEEN and not self._thread.is_alive() and monotonic() > self._rest_until:
+            self._claimed = 0
+            self._thread = thread = threading.Thread(
+                target=self._vacuum, name="pseudocron-vacuum", daemon=True
+            )
+            with suppress(RuntimeError):  # no thread can start, which leaves it to autovacuum
+                thread.start()
+
+    def _vacuum(self) -> None:
+        began = monotonic()
+        try:
+            self._run(lambda cursor: cursor.execute(self._statement))
+        except StoreError as error:
+            logger.debug("Could not vacuum: %s", error)
+        self._rest_until = monotonic() + _VACUUM_REST * (monotonic() - began)

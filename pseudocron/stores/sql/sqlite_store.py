@@ -1,7 +1,4 @@
-"""The SQL store in a local file.
-
-Looking after SQLite's file: keeping it small, and copying it while it is in use.
-"""
+"""The SQL store in a SQLite file, and the upkeep of that file: checkpoints, shrinking and backups."""
 
 import os
 import sqlite3
@@ -29,40 +26,6 @@ if TYPE_CHECKING:
 
 LEAST_WASTE = 2**20  # bytes
 MOST_TO_REWRITE = 128 * 2**20  # bytes in use; writers wait for the rewrite, and this takes about a second
-
-
-def checkpoint(cursor: Cursor) -> None:
-    """Move what the log holds into the file. Waits for nobody, and does no I/O if there is nothing new."""
-    one_row(cursor, "PRAGMA wal_checkpoint(PASSIVE)")
-
-
-def should_shrink(cursor: Cursor) -> bool:
-    free, pages, size = (
-        one_row(cursor, f"PRAGMA {name}")[0] for name in ("freelist_count", "page_count", "page_size")
-    )
-    wasted, used = free * size, (pages - free) * size
-    if wasted < max(used, LEAST_WASTE) or used > MOST_TO_REWRITE:
-        return False
-    # VACUUM may renumber rows, which an app's own tables may not expect.
-    others = "SELECT 1 FROM sqlite_master WHERE type = 'table' AND name NOT GLOB '*_records'"
-    return not one_row(cursor, f"{others} AND name NOT GLOB 'sqlite_*'")
-
-
-def shrink(cursor: Cursor) -> None:
-    """Does nothing while another connection is writing."""
-    try:
-        cursor.execute("VACUUM")
-    except sqlite3.OperationalError as error:
-        if is_busy(error):
-            return
-        raise
-    one_row(cursor, "PRAGMA wal_checkpoint(TRUNCATE)")
-
-
-def back_up(cursor: Cursor, target: Path) -> None:
-    """Reads from one snapshot, so writers go on."""
-    cursor.execute("VACUUM INTO ?", (str(target),))
-
 
 OLDEST_SQLITE = (3, 33)  # UPDATE ... FROM
 CHECK_SECONDS = 0.5  # between looks at whether the file is still there
@@ -97,13 +60,6 @@ def database_path(url: sa.URL, base: Path) -> Path:
         if os.path.exists(each) and not os.access(each, os.W_OK):
             raise SettingsError(f"store {path} cannot be written: no permission to write to {each}")
     return path
-
-
-def _is_there(name: str, opened: os.stat_result) -> bool:
-    try:
-        return os.path.samestat(opened, os.stat(name))
-    except FileNotFoundError:
-        return False
 
 
 class SqliteStore(SqlStore):
@@ -149,10 +105,10 @@ class SqliteStore(SqlStore):
         self._opened = {}
 
     def lanes(self, prefix: str) -> dict[str, int]:
-        """Timers call this each second, which makes it the place to leave a file that has been deleted."""
+        """Also checks whether the file has been deleted, since timers call this every second."""
         if (now := time.monotonic()) >= self._check_at:
             self._check_at = now + CHECK_SECONDS
-            # Only if the log went too: SQLite would apply one that is left behind to whatever file is there.
+            # Reopen only if its log has gone too, since SQLite would apply a leftover log to a new file.
             if len(self._gone()) == 2:
                 self._moved_on = True
                 self.close()
@@ -160,7 +116,7 @@ class SqliteStore(SqlStore):
 
     def tidy(self) -> None:
         """Leaves the file whole without its log, so that it can be copied, and no larger than it need be."""
-        self._read(checkpoint)
+        self._read(_checkpoint)
         if time.monotonic() >= self._shrink_at and self._read(should_shrink):
             self._shrink_at = time.monotonic() + SHRINK_RETRY_SECONDS
             self._change(shrink)
@@ -204,7 +160,7 @@ class SqliteStore(SqlStore):
             if marker := store.read_marker(self.dialect, cursor, self):
                 self.must_upgrade(marker.at)  # may refuse, which must come before a pragma changes the file
             needs_lock = writes or not marker
-            if needs_lock:  # so does the switch to WAL, which a reader should not wait for
+            if needs_lock:  # the switch to WAL takes the write lock, which a reader should not wait for
                 for pragma in PRAGMAS:
                     one_row(cursor, f"PRAGMA {pragma}")
             try:
@@ -219,3 +175,43 @@ class SqliteStore(SqlStore):
             connection.close()
             raise
         return connection
+
+
+def _checkpoint(cursor: Cursor) -> None:
+    """Move what the log holds into the file. Waits for nobody, and does no I/O if there is nothing new."""
+    one_row(cursor, "PRAGMA wal_checkpoint(PASSIVE)")
+
+
+def should_shrink(cursor: Cursor) -> bool:
+    free, pages, size = (
+        one_row(cursor, f"PRAGMA {name}")[0] for name in ("freelist_count", "page_count", "page_size")
+    )
+    wasted, used = free * size, (pages - free) * size
+    if wasted < max(used, LEAST_WASTE) or used > MOST_TO_REWRITE:
+        return False
+    # VACUUM may renumber rows, which an app's own tables may not expect.
+    others = "SELECT 1 FROM sqlite_master WHERE type = 'table' AND name NOT GLOB '*_records'"
+    return not one_row(cursor, f"{others} AND name NOT GLOB 'sqlite_*'")
+
+
+def shrink(cursor: Cursor) -> None:
+    """Does nothing while another connection is writing."""
+    try:
+        cursor.execute("VACUUM")
+    except sqlite3.OperationalError as error:
+        if is_busy(error):
+            return
+        raise
+    one_row(cursor, "PRAGMA wal_checkpoint(TRUNCATE)")
+
+
+def back_up(cursor: Cursor, target: Path) -> None:
+    """Reads from one snapshot, so writers go on."""
+    cursor.execute("VACUUM INTO ?", (str(target),))
+
+
+def _is_there(name: str, opened: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(opened, os.stat(name))
+    except FileNotFoundError:
+        return False

@@ -18,7 +18,7 @@ _PROGRAM = "manage.py cron"
 
 class Command(BaseCommand):
     help = commands.help
-    requires_system_checks = ()  # `copy-store` is the cure for one of them
+    requires_system_checks = ()  # one check tells the user to run `copy-store`, so must not block it
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("args", nargs=argparse.REMAINDER)

@@ -109,7 +109,7 @@ class Log:
         return None
 
     def clean_up_failed(self, error: BaseException) -> None:
-        """Log an error from the app's teardown. The handler has run, so the job must not be retried for it."""
+        """Only log an error from the app's teardown: the handler has run, and must not run again for it."""
         message = "The app's clean-up around a job raised. The job's outcome is not affected"
         self.seldom(f"teardown {type(error).__name__}", logging.ERROR, message, error=error)
 

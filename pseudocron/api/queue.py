@@ -40,7 +40,12 @@ def _spell_out(function: Function) -> Function:
 
 @_spell_out
 def add_task_to_queue(runtime: Runtime, name: str, args: object = None, **options: Unpack[JobOptions]) -> Job:
-    """Store a task, which will fire the hook `my_execute_task_<name>` with `args`."""
+    """Store a job of the task `name`, and return it. Its handler gets `args`, or `{}` if there are none.
+
+    The handler is a `@task` of that name, or a callback of the hook `my_execute_task_<name>`. Raises
+    `InvalidInput` for a bad option or args that cannot be stored, and `StoreError` if the store is down.
+    Under testing or debug, raises `UnknownHook` if nothing handles the task.
+    """
     return add(runtime, name, [encode(stored_args(name, args))], options)[0]
 
 
@@ -48,7 +53,10 @@ def add_task_to_queue(runtime: Runtime, name: str, args: object = None, **option
 def add_tasks_to_queue(
     runtime: Runtime, name: str, many_args: Iterable[object], **options: Unpack[JobOptions]
 ) -> list[Job]:
-    """Store one task for each of `many_args`, all or none, in one write."""
+    """Store one job for each of `many_args`, all or none, in one write, and return them.
+
+    The options apply to each job, and cannot include `unique`. Raises as `add_task_to_queue` does.
+    """
     return add_many(runtime, name, (stored_args(name, args) for args in check_many(many_args)), options)
 
 
@@ -131,7 +139,8 @@ def publish_task(
 ) -> str:
     """Send a task through RabbitMQ, and return its message id once the broker has confirmed it.
 
-    Messages with the same `message_id` make one job, so a call that raised `BrokerError` can be repeated.
+    The options are those of `add_task_to_queue`. Messages with the same `message_id` make one job, so a call
+    that raised `BrokerError` can be repeated. Raises `SettingsError` without the `broker` setting.
     """
     from pseudocron.integrations.rabbitmq import message  # most sites have no broker
 

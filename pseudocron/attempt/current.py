@@ -33,6 +33,7 @@ class JobLogHandler(logging.Handler):
     """
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Store the record with the running job. Outside a job, do nothing."""
         # What pseudocron logs about a job is in the job's history already.
         if (attempt := running.get()) and record.name.partition(".")[0] != "pseudocron":
             _add_to_log(self, attempt, record)
@@ -100,7 +101,11 @@ class CurrentJob(Job[Any]):
 
     @property
     def progress(self) -> Reporter:
-        """Call it to report progress. It also reads as on any job, from 0 if nothing was reported."""
+        """Call it as `progress(done, total=None, message="")` to report, which never waits for the store.
+
+        The call raises `JobCancelled` or `JobTimedOut` if the job must stop. It also reads as on any job,
+        from 0 if nothing was reported.
+        """
         reporter = Reporter(*(self._attempt.progress or self.data.progress or (0, None, "")))
         reporter.attempt = self._attempt
         return reporter
@@ -136,12 +141,18 @@ class CurrentJob(Job[Any]):
         return cast(Result, await self._steps.take_async(name, function, args, kwargs))
 
     def sleep(self, name: str, span: Span) -> None:
-        """Give up the thread, and go on after `span`. The job then runs again, past its finished steps."""
+        """Give up the thread for `span` (seconds or a timedelta), at no cost in attempts.
+
+        The handler then runs again from the top, and skips its finished steps and this sleep.
+        """
         with self._steps.only_wait(_caller()):
             self._sleep(name, span)
 
     def wait_for(self, name: str, timeout: Span | None = None) -> Any:
-        """Like `sleep`, until a message of this name is sent. Returns it, or raises `TimeoutError`."""
+        """Like `sleep`, until `job.send(name, value)` is called. Returns that value.
+
+        Raises `TimeoutError` after `timeout` (seconds or a timedelta). By default it waits for ever.
+        """
         with self._steps.only_wait(_caller()):
             return self._wait_for(name, timeout)
 

@@ -63,10 +63,15 @@ class LogLine(NamedTuple):
     """One line of a job's log."""
 
     attempt: int
+    """The number of the attempt that logged it."""
     at: datetime
+    """When it was logged, in UTC."""
     level: str
+    """The name of its level, such as "INFO"."""
     logger: str
+    """The name of its logger."""
     message: str
+    """Its text, as the handler formatted it."""
 
 
 class LogBuffer:

@@ -22,14 +22,20 @@ _LOOKS = 5
 
 
 class Event(NamedTuple):
-    """A scheduled event. `timestamp` is Unix seconds; a single event has no `schedule` or `interval`."""
+    """A scheduled event, as `get_scheduled_event` gives it."""
 
     hook: str
+    """The hook that it fires."""
     timestamp: float
+    """When it is next due, in Unix seconds."""
     schedule: str | None
+    """The name of its recurrence. None for a single event."""
     args: list[Any]
+    """The hook's positional args, in their stored form."""
     interval: float | None
+    """The seconds between its runs. None for a single event."""
     last_job_id: str | None = None
+    """The id of its latest run, for `get_job`. None if it has not run."""
 
 
 def seconds(at: int) -> float:

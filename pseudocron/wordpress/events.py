@@ -64,7 +64,10 @@ def _add(runtime: Runtime, hook: str, args: Args, work: Callable[[Events], bool]
 
 
 def schedule_single_event(runtime: Runtime, when: Time, hook: str, args: Args = ()) -> bool:
-    """Fire a hook once. False if an event with the same hook and args lies within ten minutes."""
+    """Fire a hook once at `when` (Unix seconds or an aware datetime), with `args` as its parameters.
+
+    False if an event with the same hook and args is due within ten minutes of that.
+    """
     at = to_time(when, "when")
 
     def work(found: Events) -> bool:
@@ -78,7 +81,11 @@ def schedule_single_event(runtime: Runtime, when: Time, hook: str, args: Args = 
 
 
 def schedule_event(runtime: Runtime, when: Time, recurrence: str, hook: str, args: Args = ()) -> bool:
-    """Fire a hook at `when`, and then on a named schedule. False if it already recurs so with these args."""
+    """Fire a hook at `when` (Unix seconds or an aware datetime), and then at each `recurrence`.
+
+    `recurrence` is a name from `get_schedules`, such as "hourly"; any other raises `InvalidInput`. False if
+    this hook and these args have that recurrence already.
+    """
     at, interval = to_time(when, "when"), _interval(recurrence)
 
     def work(found: Events) -> bool:
@@ -117,7 +124,10 @@ def unschedule_event(runtime: Runtime, when: Time, hook: str, args: Args = ()) -
 
 
 def clear_scheduled_hook(runtime: Runtime, hook: str, args: Args = ()) -> int:
-    """Remove every event with this hook and these args, and return how many."""
+    """Remove every event with this hook and these args, and return how many.
+
+    Leaving `args` out means events with no args. For any args, use `unschedule_hook`.
+    """
     return _with_events(runtime, hook, args, lambda found: found.delete(found.between()))
 
 
@@ -131,14 +141,14 @@ def unschedule_hook(runtime: Runtime, hook: str) -> int:
 def get_scheduled_event(
     runtime: Runtime, hook: str, args: Args = (), when: Time | None = None
 ) -> Event | None:
-    """The event at `when`, or else the earliest one."""
+    """The event with this hook and these args at `when`, by default the earliest. None if there is none."""
     at = None if when is None else to_time(when, "when")
     found = _with_events(runtime, hook, args, lambda one: one.between(limit=1) if at is None else one.at(at))
     return events.view(found[0]) if found else None
 
 
 def next_scheduled(runtime: Runtime, hook: str, args: Args = ()) -> float | None:
-    """When the earliest event with this hook and these args is due, in Unix seconds."""
+    """When the earliest event with this hook and these args is due, in Unix seconds. Or None."""
     event = get_scheduled_event(runtime, hook, args)
     return event.timestamp if event else None
 
@@ -150,5 +160,8 @@ def get_schedule(runtime: Runtime, hook: str, args: Args = ()) -> str | None:
 
 
 def get_schedules() -> dict[str, dict[str, Any]]:
-    """The named schedules, as `{name: {"interval", "display"}}`."""
+    """The named recurrences, as `{name: {"interval": seconds, "display": text}}`.
+
+    The `cron_schedules` filter adds to them.
+    """
     return named_schedules()

@@ -10,7 +10,7 @@ class Flow:
     def __init__(self, mode, cron):
         self.is_sync, self.cron, self.jobs = mode == "sync", cron, Harness(cron)
 
-    def enqueue(self, program, **options):
+    def declare(self, program, **options):
         def without_a_loop():
             try:
                 program().send(None)
@@ -19,10 +19,10 @@ class Flow:
             raise AssertionError("A sync job's program has awaited something")
 
         handler = without_a_loop if self.is_sync else program
-        return task(name="program", **{"backoff": 0, "max_attempts": 3, **options})(handler).enqueue()
+        return task(name="program", **{"backoff": 0, "max_attempts": 3, **options})(handler)
 
     def run(self, program, **options):
-        return self.resume(self.enqueue(program, **options))
+        return self.resume(self.declare(program, **options).enqueue())
 
     def resume(self, job, after=0):
         self.jobs.clock.advance(after)

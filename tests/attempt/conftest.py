@@ -2,6 +2,7 @@ import pytest
 
 from pseudocron import PseudoCron, current_job, task
 from pseudocron.testing import Harness
+from tests.jobs.declaring import declare, jobs, local_jobs  # noqa: F401
 
 
 class Flow:

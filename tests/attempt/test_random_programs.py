@@ -9,8 +9,6 @@ from functools import partial
 from itertools import count
 from random import Random
 
-import pytest
-
 from pseudocron import Retry, current_job
 
 ITEMS = "abcde"

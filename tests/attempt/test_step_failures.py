@@ -288,7 +288,9 @@ def test_a_time_out_at_the_edge_of_a_step_gives_one_path(async_flow, moment):
 
     async def program():
         try:
-            async with asyncio.timeout(0.2 if paths else 0 if moment == "before it starts" else None) as limit:
+            async with asyncio.timeout(
+                0.2 if paths else 0 if moment == "before it starts" else None
+            ) as limit:
                 await current_job().step("card", card, limit)
             paths.append("card")
         except TimeoutError:

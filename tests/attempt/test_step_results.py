@@ -113,7 +113,10 @@ def test_the_dashboard_and_the_command_show_jobs_in_results_and_no_caught_failur
     cron.run_due()
     (queued,) = cron.find_jobs(name="child")
     page = app.test_client().get(f"/jobs/jobs/{job.id}")
-    shown = [app.test_cli_runner().invoke(args=["cron", "task", "show", job.id, *more]) for more in ([], ["--json"])]
+    shown = [
+        app.test_cli_runner().invoke(args=["cron", "task", "show", job.id, *more])
+        for more in ([], ["--json"])
+    ]
     assert (page.status_code, [one.exit_code for one in shown]) == (200, [0, 0])
     assert json.loads(shown[1].output)
     for text in page.text, shown[0].output, shown[1].output:

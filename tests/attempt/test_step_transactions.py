@@ -154,7 +154,9 @@ def test_an_async_session_is_checked(async_flow, async_engine, write, where):
         job = current_job()
         async with AsyncSession(async_engine) as session:
             if where == "inside":
-                return await job.astep("charge", lambda: session.run_sync(lambda one: WRITES[write](one) and 0))
+                return await job.astep(
+                    "charge", lambda: session.run_sync(lambda one: WRITES[write](one) and 0)
+                )
             writing = session.run_sync(WRITES[write])
             await (asyncio.create_task(writing) if where == "in a task before" else writing)
             step = job.step("charge", asyncio.sleep, 0)

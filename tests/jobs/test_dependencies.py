@@ -1,3 +1,5 @@
+"""A job runs after its parents."""
+
 import random
 
 import pytest

@@ -1,3 +1,6 @@
+"""Concurrency, rates and pauses."""
+
+import logging
 import random
 import threading
 from collections import Counter
@@ -203,3 +206,25 @@ def test_a_runner_without_threads_holds_only_the_job_that_it_runs(address, clock
     add_task_to_queue("sync", {"account": 1, "first": True})
     Harness(cron).drain()
     assert held == [1, 1, 1]
+
+
+HOOK = "my_execute_task_work"
+
+
+def test_a_concurrency_key_may_name_an_argument_with_a_default(local_cron):
+    def sync(account="main"): ...
+
+    with pytest.raises(InvalidInput, match="Did you mean 'account'"):
+        task(concurrency_key="acount")(sync)
+    job = task(concurrency_key="account")(sync).enqueue()
+    run_due()
+    assert job.refresh().state == "done"
+
+
+def test_a_failing_concurrency_key_quotes_no_args(local_cron, caplog):
+    on(HOOK, concurrency_key=lambda args: int(args["card"]))(print)
+    job = add_task_to_queue("work", {"card": "private"})
+    with caplog.at_level(logging.DEBUG):
+        run_due()
+    assert "ValueError" in job.refresh().error
+    assert "private" not in caplog.text + job.error + job.history[0].traceback

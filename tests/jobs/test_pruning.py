@@ -2,7 +2,12 @@
 
 import pytest
 
-from pseudocron import PseudoCron, task
+from pseudocron import (
+    PseudoCron,
+    add_task_to_queue,
+    find_jobs,
+    task,
+)
 from pseudocron.jobs import pruning
 from pseudocron.runner.runner import one_off
 
@@ -54,3 +59,11 @@ def test_parents_are_pruned_once_they_are_no_longer_needed(site, clock, part, de
     part.enqueue_many([{}] * 5)
     site.run_due()
     assert history(site) <= KEEP
+
+
+def test_a_delete_whose_reply_was_lost_succeeds(local_cron, monkeypatch):
+    job, store = add_task_to_queue("work"), local_cron.runtime.store
+    write = store.write
+    monkeypatch.setattr(store, "write", lambda *changes: write(*changes) and write(*changes))
+    job.delete()
+    assert find_jobs() == []

@@ -1,3 +1,5 @@
+"""What follows a failed attempt."""
+
 import random
 from datetime import timedelta
 
@@ -182,3 +184,41 @@ def test_an_invalid_option_is_refused_at_the_declaration(options):
     for declare in (lambda: task(**options), lambda: on("hook", **options)):
         with pytest.raises(InvalidInput, match=next(iter(options))):
             declare()
+
+
+def test_retry_with_a_limit_runs_as_often_as_celerys(local_jobs, declare):
+    seen = []
+
+    @declare()
+    def poll():
+        seen.append(current_job().retries)
+        raise Retry("not ready", after=0, limit=5)
+
+    job = poll.enqueue()
+    local_jobs.drain()
+    assert seen == [0, 1, 2, 3, 4, 5]
+    assert (job.refresh().state, job.error) == ("failed", "Reached its limit of 5 retries: not ready")
+    job.retry()
+    assert local_jobs.drain() == 6
+    with pytest.raises(InvalidInput, match="limit"):
+        Retry(limit=-1)
+
+
+HOOK = "my_execute_task_work"
+
+
+def test_the_result_of_a_skipped_callback_survives_the_retry(local_cron):
+    on(HOOK, max_attempts=1)(lambda args: "receipt")
+    errors = [OSError()]
+
+    @on(HOOK, 20)
+    def notify(args):
+        if errors:
+            raise errors.pop()
+
+    job = add_task_to_queue("work")
+    run_due()
+    assert (job.refresh().state, job.result) == ("failed", None)
+    job.retry()
+    run_due()
+    assert job.refresh().result == "receipt"

@@ -1,6 +1,19 @@
+"""A unique key has one job at a time."""
+
 import pytest
 
-from pseudocron import Fail, NeedsReview, WrongState, add_task_to_queue, current_job, find_jobs, run_due, task
+from pseudocron import (
+    Fail,
+    NeedsReview,
+    WrongState,
+    add_task_to_queue,
+    current_job,
+    find_jobs,
+    on,
+    run_due,
+    task,
+)
+from pseudocron.jobs import actions
 from pseudocron.jobs.pruning import prune
 
 
@@ -70,3 +83,24 @@ def test_a_failed_job_cannot_be_retried_beside_the_keys_new_holder(cron, check):
     newer.cancel()
     failed.retry()
     assert check.enqueue().id == failed.id
+
+
+HOOK = "my_execute_task_work"
+
+
+def test_a_pruned_holder_of_a_key_can_be_waited_for(local_cron):
+    on(HOOK)(lambda args: "kept")
+    add_task_to_queue("work", unique="key", unique_for="forever")
+    run_due()
+    assert sum(prune(local_cron.runtime, keep=0)) == 1
+    holder = add_task_to_queue("work", unique="key")
+    add_task_to_queue("work", after=holder)
+    assert (holder.wait(0).result, run_due()) == ("kept", 1)
+
+
+def test_one_write_retries_many_jobs_but_only_one_for_each_key(local_cron):
+    jobs = [add_task_to_queue("work", unique=key).cancel() for key in "aab"]
+    versions = {job.record.key: None for job in jobs}
+    [refusal] = actions.apply_each(local_cron.runtime, actions.Request("retry"), versions).refusals
+    assert isinstance(refusal, WrongState)
+    assert [job.refresh().state for job in jobs] == ["waiting", "cancelled", "waiting"]

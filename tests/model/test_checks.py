@@ -1,3 +1,5 @@
+"""The checks on names, spans and times."""
+
 import random
 from datetime import UTC, date, datetime, timedelta
 from zoneinfo import ZoneInfo

@@ -1,0 +1,1 @@
+from tests.jobs.declaring import declare, jobs, local_jobs  # noqa: F401

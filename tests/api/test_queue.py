@@ -242,12 +242,12 @@ def test_a_script_can_be_set_up_once_for_each_test(sqlite_address):
 
 
 @pytest.mark.parametrize(("option", "advice"), [("delay", "run_at="), ("backoff", "@task or @on")])
-def test_a_misplaced_option_gets_advice(option, advice):
+def test_a_misplaced_option_gets_advice(local_cron, option, advice):
     with pytest.raises(InvalidInput, match=advice):
         add_task_to_queue("work", **{option: time.time()})
 
 
-def test_queueing_a_hook_in_place_of_its_task_gets_advice(caplog):
+def test_queueing_a_hook_in_place_of_its_task_gets_advice(local_cron, caplog):
     task(name="work")(lambda: None)
     add_task_to_queue("my_execute_task_work")
     assert "by its own name, 'work'" in caplog.text

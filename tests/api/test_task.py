@@ -37,7 +37,7 @@ def send():
     return send
 
 
-def test_calling_runs_it_and_enqueueing_stores_it(cron, send):
+def test_calling_runs_it_and_enqueueing_stores_it(local_cron, send):
     assert (send("ada"), send.__doc__, find_jobs()) == ("1 to ada: None", "Send a mail.", [])
     job = send.enqueue("ada", "hi", copies=2)
     assert (job.name, job.queue, job.priority) == ("send", "mail", 3)
@@ -114,7 +114,7 @@ def test_an_app_factory_may_declare_its_task_for_each_app():
     assert (cron.run_due(), calls) == (1, ["second"])
 
 
-def test_async_handlers(cron):
+def test_async_handlers(local_cron):
     @task(backoff=0)
     async def fetch(n: int):
         await asyncio.sleep(0)

@@ -44,15 +44,15 @@ def digest(declare, runs, clock):
     return digest
 
 
-def test_each_user_gets_eight_oclock_in_their_own_zone(jobs, digest, runs):
+def test_each_user_gets_eight_oclock_in_their_own_zone(local_jobs, digest, runs):
     zones = {1: NEW_YORK, 2: ZoneInfo("Asia/Tokyo")}
     for user, zone in zones.items():
         digest.schedule("0 8 * * *", tz=zone.key, key=user, kwargs={"user": user})
     for _ in range(3):
-        assert jobs.advance(DAY) == 2
+        assert local_jobs.advance(DAY) == 2
     assert {at.astimezone(zones[user]).hour for user, at in runs} == {8}
     assert (digest.unschedule(1), digest.unschedule(1)) == (True, False)
-    assert jobs.advance(DAY) == 1
+    assert local_jobs.advance(DAY) == 1
 
 
 def test_the_same_key_replaces_and_only_a_new_recurrence_moves_it(jobs, digest, runs):

@@ -144,7 +144,7 @@ def test_each_of_many_forms_keeps_its_repeated_values(app):
     assert job.args == {"to": ["ann", "bob"]}
 
 
-def test_an_async_test_can_drain_an_async_handler_that_applies_an_async_filter():
+def test_an_async_test_can_drain_an_async_handler_that_applies_an_async_filter(local_cron):
     async def with_attempt(value):
         return [value, current_job().attempt]
 
@@ -160,7 +160,7 @@ def test_an_async_test_can_drain_an_async_handler_that_applies_an_async_filter()
     assert (asyncio.run(drain()), job.refresh().result) == (1, ["attempt", 1])
 
 
-def test_the_harness_takes_a_task_and_a_key_may_be_a_uuid():
+def test_the_harness_takes_a_task_and_a_key_may_be_a_uuid(local_cron):
     work, key = task(name="work")(lambda: None), uuid4()
     Harness().assert_not_enqueued(work)
     work.using(unique=key).enqueue()

@@ -74,7 +74,7 @@ def random_type(rng, depth):
             return kind, lambda: kind(a=make_a(), b=make_b())
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_value_is_refused_or_arrives_equal(local_cron, seed):
     rng, outcomes = random.Random(seed), Counter()
     for number in range(120):

@@ -17,6 +17,7 @@ from pseudocron import (
     job_started,
     task,
 )
+from tests.jobs.declaring import both_ways
 
 
 @pytest.fixture
@@ -81,9 +82,10 @@ def test_a_broken_receiver_harms_no_job_and_a_receiver_may_add_work(app, caplog)
     assert "receiver bug" in caplog.text
 
 
-def test_meta_goes_from_the_request_to_the_code_around_the_job(address, declare):
+@both_ways
+def test_meta_goes_from_the_request_to_the_code_around_the_job(sqlite_address, declare):
     app, seen = Flask("shop"), []
-    cron = PseudoCron(app, **address.settings)
+    cron = PseudoCron(app, **sqlite_address.settings)
     add_filter("job_meta", lambda meta: {**meta, "request_id": g.request_id})
 
     @around_job

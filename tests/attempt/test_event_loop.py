@@ -25,7 +25,7 @@ def local(sqlite_address):
     return PseudoCron(async_jobs=50, **sqlite_address.settings)
 
 
-def test_up_to_async_jobs_run_at_once_on_one_loop_and_sync_jobs_keep_their_threads(shared):
+def test_up_to_async_jobs_run_at_once_on_one_loop_and_sync_jobs_keep_their_threads(local):
     inside, most, loops, full = set(), [], set(), asyncio.Event()
 
     @task
@@ -44,7 +44,7 @@ def test_up_to_async_jobs_run_at_once_on_one_loop_and_sync_jobs_keep_their_threa
         return threading.current_thread().name
 
     jobs, other = fetch.enqueue_many({"n": n} for n in range(120)), plain.enqueue()
-    assert shared.run_due() == 121
+    assert local.run_due() == 121
     assert (max(most), len(loops), other.refresh().result) == (50, 1, "pseudocron-job")
     assert [job.refresh().result for job in jobs] == list(range(120))
 

@@ -1,12 +1,14 @@
 """What is stored as a job's log, and what pseudocron logs about its failures."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from flask import Flask
 
 from pseudocron import (
     Fail,
+    JobLogHandler,
     PseudoCron,
     Retry,
     current_job,
@@ -22,7 +24,7 @@ log = logging.getLogger("shop")
 
 def test_the_log_is_kept_by_attempt_and_pruned_with_the_job(cron, jobs, declare, monkeypatch):
     monkeypatch.setattr(log, "propagate", False)  # pytest cannot report a lone surrogate
-    monkeypatch.setattr(log, "handlers", [logging.NullHandler()])
+    monkeypatch.setattr(log, "handlers", [JobLogHandler()])
 
     @declare(backoff=0)
     def noisy():
@@ -51,7 +53,7 @@ def test_the_log_is_kept_by_attempt_and_pruned_with_the_job(cron, jobs, declare,
 
 def test_the_log_is_bounded_and_keeps_both_ends(local_cron, local_jobs, monkeypatch):
     monkeypatch.setattr(log, "propagate", False)
-    monkeypatch.setattr(log, "handlers", [logging.NullHandler()])
+    monkeypatch.setattr(log, "handlers", [JobLogHandler()])
 
     @task
     def chatty():
@@ -111,3 +113,46 @@ def test_only_the_first_and_last_failures_are_errors(site, caplog, options, erro
     while harness.advance(10):
         pass
     assert [record.levelno for record in caplog.records if "failed on attempt" in record.message] == levels
+
+
+def test_the_jobs_own_log_keeps_every_level_and_goes_nowhere_else(flow, caplog):
+    caplog.set_level(logging.DEBUG)
+
+    async def program():
+        own = current_job().log
+        own.debug("row %d", 1)
+        log.error("card 4242")
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(own.info, "from a thread").result()
+
+    lines = flow.run(program).logs
+    assert [(one.level, one.message) for one in lines] == [("DEBUG", "row 1"), ("INFO", "from a thread")]
+    assert "card 4242" in caplog.text and "row 1" not in caplog.text
+
+
+def test_the_handler_has_its_own_level_filters_and_formatter(flow, monkeypatch):
+    handler, root = JobLogHandler(logging.ERROR), logging.getLogger()
+    handler.addFilter(lambda record: "card" not in record.getMessage())
+    handler.setFormatter(logging.Formatter("shop says %(message)s"))
+    monkeypatch.setattr(root, "handlers", [handler])
+
+    async def program():
+        log.warning("too low")
+        log.error("card 4242")
+        log.error("kept")
+        raise OSError  # which pseudocron logs as an error
+
+    assert [line.message for line in flow.run(program, max_attempts=1).logs] == ["shop says kept"]
+
+
+def test_jobs_side_by_side_keep_their_own_lines(flow, monkeypatch):
+    monkeypatch.setattr(log, "handlers", [JobLogHandler()])
+
+    async def program():
+        for _ in range(3):
+            log.warning(current_job().id)
+            await flow.step("pause", str)
+
+    jobs = flow.declare(program).enqueue_many([{}] * 4)
+    flow.cron.run_due()
+    assert all([line.message for line in job.refresh().logs] == [job.id] * 3 for job in jobs)

@@ -21,7 +21,7 @@ class Item:
 
 
 class Program:
-    """Loops over items. Each has a name for its steps, a way to call them, and a way to treat their errors."""
+    """Loops over items, each with a name for its steps, and a way to call them and to treat their errors."""
 
     def __init__(self, flow, seed):
         self.flow, self.random = flow, Random(seed)

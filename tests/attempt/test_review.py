@@ -15,7 +15,7 @@ from pseudocron import (
 
 
 @pytest.fixture
-def parked(cron):
+def parked(local_cron):
     @task(max_attempts=1)
     def refund():
         job = current_job()
@@ -49,11 +49,11 @@ def test_a_rejected_job_ends_and_cannot_be_approved(parked):
     assert (run_due(), parked.refresh().error) == (0, "Rejected: fraud")
 
 
-def test_deleting_a_job_leaves_nothing_of_it(cron, parked, clock):
+def test_deleting_a_job_leaves_nothing_of_it(local_cron, parked, clock):
     parked.delete()
     clock.advance(86_400)  # an open transaction may name it in after=, so its id is remembered that long
-    cron.run_due()
-    store = cron.runtime.store
+    local_cron.run_due()
+    store = local_cron.runtime.store
     records = store.scan(list(store.lanes("")), 1000)
     assert [record for record in records if parked.id in record.key + record.lane + record.body] == []
 
@@ -78,21 +78,21 @@ def refund(seen):
 
 
 @pytest.mark.parametrize("end", ["cancel", "reject"])
-def test_a_second_question_needs_a_second_answer(cron, refund, seen, end):
+def test_a_second_question_needs_a_second_answer(local_cron, refund, seen, end):
     job = refund.enqueue()
-    cron.run_due()
+    local_cron.run_due()
     job.approve("ask again")
-    cron.run_due()
+    local_cron.run_due()
     getattr(job, end)().retry()
-    cron.run_due()
+    local_cron.run_due()
     assert (seen, job.refresh().state) == ([None, "ask again", None], "review")
 
 
-def test_cancelling_an_approved_job_takes_the_approval_back(cron, refund, seen):
+def test_cancelling_an_approved_job_takes_the_approval_back(local_cron, refund, seen):
     job = refund.enqueue()
-    cron.run_due()
+    local_cron.run_due()
     job.approve("yes").cancel().retry()
-    cron.run_due()
+    local_cron.run_due()
     assert (seen, job.refresh().state) == ([None, None], "review")
 
 

@@ -1,6 +1,7 @@
 """A job that sleeps, or waits for a message, gives up its thread."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
 
@@ -8,12 +9,14 @@ import pytest
 
 from pseudocron import NeedsReview, WrongState, current_job, get_job, job_failed, task
 from pseudocron.jobs.pruning import prune
+from tests.jobs.declaring import both_ways
 from tests.support.spying import all_records
 
 DAY = 86_400
 
 
-def test_a_sleep_frees_its_slot_spends_no_attempt_and_repeats_no_step(jobs, declare):
+@both_ways
+def test_a_sleep_frees_its_slot_spends_no_attempt_and_repeats_no_step(local_jobs, declare):
     log = []
 
     @declare(concurrency=1, max_attempts=1, expires=60)
@@ -26,13 +29,13 @@ def test_a_sleep_frees_its_slot_spends_no_attempt_and_repeats_no_step(jobs, decl
         return job.attempt
 
     ann, _ = trial.enqueue("ann"), trial.enqueue("bob")
-    start = jobs.clock.now
+    start = local_jobs.clock.now
     with job_failed.connected_to(lambda *_, **__: log.append("failed")):
-        jobs.drain()
+        local_jobs.drain()
     assert log == ["welcome ann", "welcome bob"]
     assert ann.refresh().waiting_for == ("sleep", "week", start + timedelta(days=7))
     assert (ann.state, ann.attempts, ann.error) == ("waiting", 0, None)
-    assert [jobs.advance(days * DAY) for days in (6, 1, 6, 1)] == [0, 2, 0, 2]
+    assert [local_jobs.advance(days * DAY) for days in (6, 1, 6, 1)] == [0, 2, 0, 2]
     assert sorted(log[2:]) == ["remind ann", "remind ann", "remind bob", "remind bob"]
     assert (ann.refresh().result, ann.waiting_for) == (1, None)
 
@@ -182,3 +185,59 @@ def test_nothing_that_follows_a_sleep_is_finished_before_it(local_jobs, declare,
     assert (job.refresh().state, log) == ("waiting", [])
     local_jobs.advance(60)
     assert (job.refresh().state, log) == ("done", ["released"] * (how == "finally"))
+
+
+def test_a_sleep_in_a_loop_gives_no_item_anothers_result(flow):
+    unbilled, receipts = ["ann", "bob", "cy"], {}
+
+    def charge(who):
+        unbilled.remove(who)
+        return f"receipt of {who}"
+
+    async def program():
+        for who in list(unbilled):
+            receipts[who] = await flow.step("charge", charge, who)
+            await flow.sleep()
+
+    job = flow.resume(flow.run(program), 60)
+    assert (job.state, receipts) == ("review", {"ann": "receipt of ann"})
+
+
+@pytest.mark.parametrize("second", ["sleep", "wait"])
+@pytest.mark.parametrize("how", ["gather", "race"])
+@pytest.mark.parametrize("sent", [False, True])
+def test_a_second_wait_at_the_same_time_fails_the_job(async_flow, second, how, sent):
+    async def program():
+        other = async_flow.sleep() if second == "sleep" else async_flow.wait_for("cancelled")
+        waits = [asyncio.ensure_future(one) for one in (async_flow.wait_for("paid"), other)]
+        if how == "race":
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.gather(*waits, return_exceptions=how == "race")
+
+    job = async_flow.declare(program).enqueue()
+    async_flow.resume(job.send("paid") if sent else job)
+    assert (job.state, job.attempts) == ("failed", 1)
+    assert "two sleeps or waits at once" in job.error
+
+
+def test_so_does_one_in_another_thread(sync_flow):
+    async def program():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(current_job().wait_for, "paid").exception()
+        await sync_flow.wait_for("cancelled")
+
+    assert "two sleeps or waits at once" in sync_flow.run(program).error
+
+
+def test_a_step_beside_a_sleep_finishes_once(async_flow):
+    sent = []
+
+    async def send():
+        await asyncio.sleep(0)
+        sent.append(True)
+
+    async def program():
+        await asyncio.gather(current_job().step("send", send), async_flow.sleep())
+
+    job = async_flow.resume(async_flow.run(program), 60)
+    assert (job.state, job.attempts, sent) == ("done", 1, [True])

@@ -126,7 +126,7 @@ PAIRS = {
     "extra fields": (Open(a=1), Open(a=2)),
     "secrets": (Login(key="a"), Login(key="b")),
     "urls": (pydantic.AnyUrl("http://a.test"), pydantic.AnyUrl("http://b.test")),
-    "ranges": (range(0, 100), range(100, 200)),
+    "ranges": (range(100), range(100, 200)),
 }
 
 

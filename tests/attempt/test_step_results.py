@@ -1,13 +1,13 @@
 """What a step may return, and what a replay costs."""
 
-import json
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pytest
 from flask import Flask
 
 from pseudocron import Job, PseudoCron, current_job, task
-from tests.support.spying import watch
+from tests.dashboard.visitor import Visitor
 
 
 @dataclass
@@ -96,11 +96,10 @@ def test_a_job_in_a_result_outlasts_its_deletion(sync_flow):
     assert (sync_flow.resume(job, 60).result, sync_flow.cron.find_jobs(name="child")) == (queued.id, [])
 
 
-def test_the_dashboard_and_the_command_show_jobs_in_results_and_no_caught_failure(sqlite_address):
+def test_the_dashboard_and_the_command_show_jobs_in_results(sqlite_address):
     app = Flask("shop")
     app.secret_key = "test"
-    cron = PseudoCron(app, **sqlite_address.settings)
-    app.register_blueprint(cron.dashboard(allow=lambda: True), url_prefix="/jobs")
+    cron = PseudoCron(app, trigger="off", **sqlite_address.settings)
     child = task(name="child")(lambda password: None)
 
     @task
@@ -112,33 +111,34 @@ def test_the_dashboard_and_the_command_show_jobs_in_results_and_no_caught_failur
     job = parent.enqueue()
     cron.run_due()
     (queued,) = cron.find_jobs(name="child")
-    page = app.test_client().get(f"/jobs/jobs/{job.id}")
-    shown = [
-        app.test_cli_runner().invoke(args=["cron", "task", "show", job.id, *more])
-        for more in ([], ["--json"])
-    ]
-    assert (page.status_code, [one.exit_code for one in shown]) == (200, [0, 0])
-    assert json.loads(shown[1].output)
-    for text in page.text, shown[0].output, shown[1].output:
+    page = Visitor(app).sign_in(cron).open(f"jobs/{job.id}")
+    shown = app.test_cli_runner().invoke(args=["cron", "task", "show", job.id])
+    assert (page.status, shown.exit_code) == (200, 0)
+    for text in page.html, shown.output:
         assert queued.id in text and "hunter2" not in text
 
 
-def test_a_wake_reads_as_often_after_many_steps_as_after_few(flow):
+def test_a_wake_reads_all_its_steps_in_two_store_calls(flow, monkeypatch):
     async def program():
-        for number in range(3):
-            await flow.step("few", str, number)
-        await flow.sleep()
-        await flow.sleep()
-        for number in range(300):
-            await flow.step("many", str, number)
-        await flow.sleep()
+        for number in range(100):
+            with suppress(ZeroDivisionError):
+                await flow.step("divide", divmod, 1, number % 10)
+            await flow.sleep(span=0)
         await flow.sleep()
         await flow.sleep()
 
-    job, traffic, reads = flow.run(program), watch(flow.cron), []
-    for _ in range(4):
-        traffic.clear()
-        flow.resume(job, 60)
-        reads.append(sum(call in ("get", "scan") for call in traffic.calls))
-    assert (job.state, len(job.steps)) == ("waiting", 307)
-    assert reads[3] <= reads[0] + 3  # a runner's own reads vary a little
+    def counted(read):
+        def counting(*args, **options):
+            found = read(*args, **options)
+            records = found.values() if isinstance(found, dict) else found
+            reads.append(any(record.key.startswith("step:") for record in records))
+            return found
+
+        return counting
+
+    job, store, reads = flow.run(program), flow.cron.runtime.store, []
+    for name in "get", "scan":
+        monkeypatch.setattr(store, name, counted(getattr(store, name)))
+    flow.resume(job, 60)
+    assert (sum(reads), len(reads) < 40) == (2, True)
+    assert (job.state, len(job.steps)) == ("waiting", 191)

@@ -39,7 +39,7 @@ def test_a_retry_skips_finished_steps_and_gets_their_results(cron):
     assert job.steps == [("charge", Decimal("9.90")), ("reserve", None), ("ship", 1.0)]
 
 
-def test_one_name_in_a_loop_makes_a_step_each_time(cron):
+def test_one_name_in_a_loop_makes_a_step_each_time(local_cron):
     sent = []
 
     @task(backoff=0)
@@ -125,13 +125,13 @@ def test_renaming_a_handler_repeats_no_step(local_cron, clock):
 
     @on(HOOK)
     def old(args):
-        current_job().step("charge", charged.append, "old")
+        current_job().step("charge", lambda: charged.append("old"))
         raise Retry(timedelta(hours=1))
 
     job = add_task_to_queue("work")
     run_due()
     assert job.refresh().run_at == clock.now + timedelta(hours=1)
     remove_action(HOOK, old)
-    on(HOOK)(lambda args: current_job().step("charge", charged.append, "new"))
+    on(HOOK)(lambda args: current_job().step("charge", lambda: charged.append("new")))
     job.run_now()
     assert (run_due(), job.refresh().state, charged) == (1, "done", ["old"])

@@ -22,7 +22,7 @@ from tests.support.background import draining
 from tests.support.waiting import wait_for
 
 
-def test_a_cancelled_job_does_not_run_until_it_is_retried(cron):
+def test_a_cancelled_job_does_not_run_until_it_is_retried(local_cron):
     job = task(name="idle")(lambda: None).enqueue()
     assert (job.cancel().state, run_due()) == ("cancelled", 0)
     with pytest.raises(WrongState, match="cancelled"):
@@ -55,7 +55,7 @@ def test_a_running_job_stops_at_its_next_call(cron, call):
 
 
 @pytest.mark.parametrize(("error", "state"), [(None, "done"), (OSError, "cancelled")])
-def test_a_job_that_never_checks_keeps_its_success_but_is_not_retried(cron, error, state):
+def test_a_job_that_never_checks_keeps_its_success_but_is_not_retried(local_cron, error, state):
     @task
     def blind():
         get_job(current_job().id).cancel()
@@ -67,7 +67,7 @@ def test_a_job_that_never_checks_keeps_its_success_but_is_not_retried(cron, erro
 
 
 @pytest.mark.parametrize(("stop", "state"), [("cancel", "cancelled"), ("time", "waiting")])
-def test_an_async_handler_is_stopped_outright(cron, clock, stop, state):
+def test_an_async_handler_is_stopped_outright(local_cron, clock, stop, state):
     started, cleaned = threading.Event(), []
 
     @task
@@ -79,13 +79,13 @@ def test_an_async_handler_is_stopped_outright(cron, clock, stop, state):
             cleaned.append(True)
 
     job = listen.enqueue()
-    with draining(cron):
+    with draining(local_cron):
         started.wait(30)
         job.cancel() if stop == "cancel" else clock.advance(3601)
     assert (job.refresh().state, cleaned) == (state, [True])
 
 
-def test_passing_the_time_limit_costs_an_attempt(cron, clock):
+def test_passing_the_time_limit_costs_an_attempt(local_cron, clock):
     @task(timeout=10, retry_on=OSError)
     def slow():
         for done in range(100):
@@ -98,8 +98,8 @@ def test_passing_the_time_limit_costs_an_attempt(cron, clock):
     assert "time limit of 10 s" in job.error
 
 
-def test_a_hung_job_keeps_its_lease_and_does_not_stop_the_queue(address):
-    cron, release, calls = PseudoCron(threads=1, **address.settings), threading.Event(), []
+def test_a_hung_job_keeps_its_lease_and_does_not_stop_the_queue(sqlite_address):
+    cron, release, calls = PseudoCron(threads=1, **sqlite_address.settings), threading.Event(), []
 
     @task(timeout=0.05, backoff=0)
     def hung():

@@ -31,8 +31,8 @@ def test_jobs_that_fill_every_thread_can_each_wait_for_a_child(cron):
 
 
 @pytest.mark.parametrize("how", ["one thread", "inline"])
-def test_waits_may_nest_and_follow_dependencies(address, how):
-    cron = PseudoCron(threads=1, **address.settings)
+def test_waits_may_nest_and_follow_dependencies(sqlite_address, how):
+    cron = PseudoCron(threads=1, **sqlite_address.settings)
 
     @task
     def count(n):
@@ -45,7 +45,7 @@ def test_waits_may_nest_and_follow_dependencies(address, how):
     assert job.refresh().result == 2
 
 
-def test_a_job_that_waits_can_be_cancelled(cron, address, clock):
+def test_a_job_that_waits_can_be_cancelled(local_cron, sqlite_address, clock):
     @task
     def child(): ...
 
@@ -54,8 +54,8 @@ def test_a_job_that_waits_can_be_cancelled(cron, address, clock):
         child.using(delay=3600).enqueue().wait(30)
 
     job = parent.enqueue()
-    with draining(cron):
-        wait_for(lambda: cron.find_jobs(name="child"))
+    with draining(local_cron):
+        wait_for(lambda: local_cron.find_jobs(name="child"))
         job.cancel()
     assert job.refresh().state == "cancelled"
 
@@ -86,14 +86,14 @@ def test_a_wait_that_could_never_end_fails_at_once(local_cron, what):
 
 
 @pytest.mark.parametrize("limit", [{"concurrency": 1}, {"concurrency_key": "account"}], ids=str)
-def test_so_does_a_wait_for_a_job_that_needs_its_slot(cron, limit):
+def test_so_does_a_wait_for_a_job_that_needs_its_slot(local_cron, limit):
     @task(**limit)
     def sync(account, nested):
         if nested:
             sync.enqueue(account, False).wait()
 
     job = sync.enqueue("a", True)
-    assert cron.run_due() == 2
+    assert local_cron.run_due() == 2
     assert "concurrency slot" in job.refresh().error
 
 

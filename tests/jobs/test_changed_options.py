@@ -11,11 +11,11 @@ from tests.support.waiting import wait_for
 
 
 @pytest.fixture
-def deploy(address, clock):
+def deploy(sqlite_address, clock):
     def start(handler, **options):
         registry.handlers.clear()
         add_action("my_execute_task_t", handler, **options)
-        return PseudoCron(clock=clock, **address.settings)
+        return PseudoCron(clock=clock, **sqlite_address.settings)
 
     return start
 

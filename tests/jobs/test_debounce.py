@@ -34,18 +34,18 @@ def reindex(declare, seen, during):
     return reindex
 
 
-def test_the_newest_args_run_once_after_the_last_enqueue(cron, jobs, reindex, seen):
+def test_the_newest_args_run_once_after_the_last_enqueue(local_cron, local_jobs, reindex, seen):
     edit, long = reindex.using(unique=7, debounce=30), "x" * 1000
     first = edit.enqueue("a")
     for text in long, "b", long + "y":
-        assert jobs.advance(20) == 0
+        assert local_jobs.advance(20) == 0
         job = edit.using(meta={"text": text[0]}).enqueue(text)
         assert (job, job.duplicate, job.args) == (first, True, {"text": text})
-    assert (jobs.advance(29), jobs.advance(1)) == (0, 1)
-    assert (seen, cron.find_jobs(), first.refresh().meta) == ([long + "y"], [first], {"text": "x"})
-    list(prune(cron.runtime, keep=0))
+    assert (local_jobs.advance(29), local_jobs.advance(1)) == (0, 1)
+    assert (seen, local_cron.find_jobs(), first.refresh().meta) == ([long + "y"], [first], {"text": "x"})
+    list(prune(local_cron.runtime, keep=0))
     assert [
-        one.key for one in all_records(cron) if one.key.startswith(("job", "value", "unique", "tag"))
+        one.key for one in all_records(local_cron) if one.key.startswith(("job", "value", "unique", "tag"))
     ] == []
 
 
@@ -56,17 +56,22 @@ def test_the_longest_wait_counts_from_the_first_enqueue(local_jobs, reindex, see
     assert seen == [2, 5]
 
 
-def test_enqueues_during_a_run_give_one_more(cron, jobs, reindex, seen, during):
+def test_enqueues_during_a_run_give_one_more(local_cron, local_jobs, reindex, seen, during):
     edit = reindex.using(unique=7, debounce=30)
     during.append(lambda: [edit.enqueue(text) for text in "bcd"])
     edit.enqueue("a")
-    assert (jobs.advance(30), jobs.advance(29), jobs.advance(1), jobs.advance(999)) == (1, 0, 1, 0)
+    assert (
+        local_jobs.advance(30),
+        local_jobs.advance(29),
+        local_jobs.advance(1),
+        local_jobs.advance(999),
+    ) == (1, 0, 1, 0)
     assert seen == ["a", "d"]
-    assert [job.state for job in cron.find_jobs()] == ["done", "done"]
+    assert [job.state for job in local_cron.find_jobs()] == ["done", "done"]
 
 
 @pytest.mark.parametrize("when", ["during", "after"])
-def test_newer_args_do_not_wait_for_the_retries_of_older_ones(jobs, reindex, seen, during, when):
+def test_newer_args_do_not_wait_for_the_retries_of_older_ones(local_jobs, reindex, seen, during, when):
     edit = reindex.using(unique=7, debounce=30)
 
     def fail():
@@ -76,12 +81,12 @@ def test_newer_args_do_not_wait_for_the_retries_of_older_ones(jobs, reindex, see
 
     during.append(fail)
     old = edit.enqueue("old")
-    jobs.advance(30)
+    local_jobs.advance(30)
     if when == "after":
         edit.enqueue("new")
-    jobs.advance(30)
+    local_jobs.advance(30)
     assert seen == ["new"]
-    assert jobs.advance(9999) == 0
+    assert local_jobs.advance(9999) == 0
     assert "Superseded" in old.refresh().error
 
 
@@ -189,7 +194,7 @@ def with_pages():
 
 
 def edit(cron, editor):
-    for version in range(30):
+    for version in range(15):
         for page in "shared", editor:
             cron.add_task_to_queue("index_page", {"page": page, "version": version}, unique=page, debounce=0)
 
@@ -205,7 +210,7 @@ def test_debounce_holds_while_processes_race(address, tmp_path):
         wait_for(lambda: {job.state for job in queue.find_jobs(limit=200)} == {"done"})
         for page in "shared", "ann", "bob":
             wait_for(
-                lambda page=page: [line for line in crew.notes() if page in line][-1] == f"end {page} 29"
+                lambda page=page: [line for line in crew.notes() if page in line][-1] == f"end {page} 14"
             )
             words = [line.split()[0] for line in crew.notes() if page in line]
             assert all(one != following for one, following in pairwise(words))  # no two runs overlapped

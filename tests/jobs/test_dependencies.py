@@ -20,7 +20,7 @@ def work():
     return work
 
 
-def test_every_job_of_a_random_graph_runs_once_after_its_parents(cron, work):
+def test_every_job_of_a_random_graph_runs_once_after_its_parents(local_cron, work):
     rng, jobs, parents = random.Random(3), [], []
     for n in range(60):
         parents.append(rng.sample(range(n), min(n, rng.randint(0, 4))))
@@ -29,7 +29,7 @@ def test_every_job_of_a_random_graph_runs_once_after_its_parents(cron, work):
     assert all(work.order.index(p) < work.order.index(n) for n in range(60) for p in parents[n])
 
 
-def test_a_dependant_keeps_its_own_delay(cron, clock, work):
+def test_a_dependant_keeps_its_own_delay(local_cron, clock, work):
     work.using(after=work.enqueue("parent").id, delay=60).enqueue("child")
     assert run_due() == 1
     clock.advance(60)
@@ -37,14 +37,14 @@ def test_a_dependant_keeps_its_own_delay(cron, clock, work):
 
 
 @pytest.mark.parametrize("state", ["failed", "cancelled"])
-def test_dependants_show_why_they_wait_and_run_after_a_retry(cron, work, state):
+def test_dependants_show_why_they_wait_and_run_after_a_retry(local_cron, work, state):
     work.broken.add("bad")
     good, bad = work.enqueue("good"), work.enqueue("bad")
     child = work.using(after=[good, bad]).enqueue("child")
     if state == "cancelled":
         bad.cancel()
     run_due()
-    assert sum(prune(cron.runtime, keep=0)) == 0
+    assert sum(prune(local_cron.runtime, keep=0)) == 0
     assert (child.refresh().state, [(job.id, job.state) for job in child.blocked_by]) == (
         "waiting",
         [(bad.id, state)],
@@ -57,7 +57,7 @@ def test_dependants_show_why_they_wait_and_run_after_a_retry(cron, work, state):
     assert (run_due(), work.order) == (2, ["good", "bad", "child"])
 
 
-def test_a_parent_that_is_done_holds_nobody(cron, work):
+def test_a_parent_that_is_done_holds_nobody(local_cron, work):
     parent = work.enqueue()
     run_due()
     work.using(after=parent).enqueue()
@@ -69,7 +69,7 @@ def test_a_job_may_add_its_own_dependant_while_it_runs(cron, work):
     assert (run_due(), work.order) == (2, ["child"])
 
 
-def test_deleting_a_parent_cancels_its_dependants_visibly(cron, work):
+def test_deleting_a_parent_cancels_its_dependants_visibly(local_cron, work):
     parent = work.enqueue("parent")
     child = work.using(after=parent).enqueue("child")
     parent.delete()
@@ -79,7 +79,7 @@ def test_deleting_a_parent_cancels_its_dependants_visibly(cron, work):
     assert (run_due(), work.order) == (1, ["child"])
 
 
-def test_a_cancelled_dependant_stays_cancelled_and_a_retried_one_still_waits(cron, clock, work):
+def test_a_cancelled_dependant_stays_cancelled_and_a_retried_one_still_waits(local_cron, clock, work):
     parent = work.using(delay=5).enqueue("parent")
     gone, back = (work.using(after=parent).enqueue(label).cancel() for label in ("gone", "back"))
     back.retry()
@@ -94,7 +94,7 @@ def test_wide_fan_out_and_fan_in(cron, work):
     assert (run_due(), work.order[0], work.order[-1]) == (702, "first", "last")
 
 
-def test_an_unknown_parent_is_refused(cron, work):
+def test_an_unknown_parent_is_refused(local_cron, work):
     parent = work.enqueue()
     with pytest.raises(JobNotFound, match="nobody"):
         work.using(after=[parent, "nobody"]).enqueue()

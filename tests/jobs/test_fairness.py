@@ -76,11 +76,11 @@ def test_many_distinct_keys_cost_no_more_a_job_than_few(local_cron):
     assert rows[1] <= rows[0]
 
 
-def test_a_task_with_nothing_running_gets_a_spare_thread(cron, hold, release, started, mail):
+def test_a_task_with_nothing_running_gets_a_spare_thread(local_cron, hold, release, started, mail):
     add_action("my_execute_task_export", hold)
-    cron.add_tasks_to_queue("export", range(30))
+    local_cron.add_tasks_to_queue("export", range(30))
     job = mail.enqueue()
-    with draining(cron, release):
+    with draining(local_cron, release):
         assert job.wait(20).state == "done"
         assert sorted(started) == [0, 1, 2, 3]
 

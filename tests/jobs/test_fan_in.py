@@ -46,11 +46,11 @@ def callbacks(gather, parts):
     return [gather.using(after=parts, run_if=run_if).enqueue() for run_if in ("done", "failed", "ended")]
 
 
-def test_each_condition_after_success_failure_and_a_retry(jobs, part, gather, broken):
+def test_each_condition_after_success_failure_and_a_retry(local_jobs, part, gather, broken):
     good = part.enqueue_many([{"n": 1}, {"n": 2}])
     merge, undo, report = callbacks(gather, good[::-1])
     after_undo = gather.using(after=undo).enqueue()
-    jobs.drain()
+    local_jobs.drain()
     assert states(merge, undo, report, after_undo) == ["done", "cancelled", "done", "cancelled"]
     assert merge.result == report.result == [["done", 2], ["done", 1]]
     assert "none of the jobs" in undo.error
@@ -58,14 +58,14 @@ def test_each_condition_after_success_failure_and_a_retry(jobs, part, gather, br
     broken.add(4)
     mixed = part.enqueue_many([{"n": 3}, {"n": 4}])
     merge, undo, report = callbacks(gather, mixed)
-    jobs.drain()
+    local_jobs.drain()
     assert states(merge, undo, report) == ["waiting", "done", "done"]
     assert undo.result == [["done", 3], ["failed", None]]
     assert (merge.progress[:2], merge.blocked_by) == ((1, 2), [mixed[1]])
 
     broken.clear()
     mixed[1].retry()
-    assert jobs.drain() == 2
+    assert local_jobs.drain() == 2
     assert merge.refresh().result == [["done", 3], ["done", 4]]
 
 
@@ -112,16 +112,16 @@ def test_a_job_hears_of_a_parent_that_is_cancelled_as_both_are_linked(jobs, part
     assert report.refresh().result == [["cancelled", None]]
 
 
-def test_a_retried_parent_is_waited_for_again(jobs, part, gather, broken, monkeypatch):
+def test_a_retried_parent_is_waited_for_again(local_jobs, part, gather, broken, monkeypatch):
     monkeypatch.setattr(dependencies, "_CHUNK", 2)
     broken.add(1)
     flaky, slow = part.enqueue(1), part.using(delay=60).enqueue(2)
     undos = gather.using(after=[flaky, slow], run_if="failed").enqueue_many([{}] * 12)
-    jobs.drain()
+    local_jobs.drain()
     broken.clear()
     flaky.retry()  # it succeeds before all the dependants have heard of this
-    jobs.drain()
-    jobs.advance(60)
+    local_jobs.drain()
+    local_jobs.advance(60)
     assert set(states(*undos)) == {"cancelled"}
 
 

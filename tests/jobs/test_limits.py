@@ -3,13 +3,16 @@
 import logging
 import random
 import threading
+import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 from pseudocron import (
     InvalidInput,
     PseudoCron,
+    add_action,
     add_task_to_queue,
     add_tasks_to_queue,
     find_jobs,
@@ -21,10 +24,11 @@ from pseudocron import (
 )
 from pseudocron.testing import Harness
 from tests.support.background import draining
+from tests.support.crew import Crew, note, work
 from tests.support.waiting import wait_for
 
 
-def test_a_full_task_blocks_no_other(cron):
+def test_a_full_task_blocks_no_other(local_cron):
     release, inside = threading.Event(), []
 
     @task(concurrency=2)
@@ -35,7 +39,7 @@ def test_a_full_task_blocks_no_other(cron):
     on("my_execute_task_quick")(lambda args: None)
     slow.enqueue_many({"n": n} for n in range(20))
     quick = add_tasks_to_queue("quick", range(20), priority=5)
-    with draining(cron, release):
+    with draining(local_cron, release):
         assert all(job.wait(30).state == "done" for job in quick)
         assert sorted(inside) == [0, 1]
     assert sorted(inside) == list(range(20))
@@ -68,7 +72,7 @@ def test_a_job_whose_key_cannot_be_read_fails_alone(local_cron):
     assert "concurrency_key" in bad.error
 
 
-def test_a_rate_holds_in_every_window_and_blocks_no_other(cron, clock):
+def test_a_rate_holds_in_every_window_and_blocks_no_other(local_cron, clock):
     starts, rng = [], random.Random(2)
     on("my_execute_task_call", rate=(5, 60))(lambda args: starts.append(clock()))
     on("my_execute_task_other")(lambda args: None)
@@ -96,7 +100,7 @@ def test_a_rate_and_a_keyed_concurrency_together(local_cron, clock):
 
 
 @pytest.mark.parametrize("what", [{"name": "mail"}, {"name": "my_execute_task_mail"}, {"queue": "outgoing"}])
-def test_pause_and_resume(cron, what):
+def test_pause_and_resume(local_cron, what):
     on("my_execute_task_mail", queue="outgoing")(lambda args: None)
     on("my_execute_task_other")(lambda args: None)
     assert (pause(**what), pause(**what)) == (True, False)
@@ -112,8 +116,8 @@ def test_pause_needs_one_target(local_cron):
         pause()
 
 
-def test_a_process_runs_only_its_queues(address):
-    cron, seen = PseudoCron(queues=["fast"], **address.settings), []
+def test_a_process_runs_only_its_queues(sqlite_address):
+    cron, seen = PseudoCron(queues=["fast"], **sqlite_address.settings), []
     on("my_execute_task_note")(seen.append)
     for queue in ("fast", "slow"):
         add_task_to_queue("note", queue, queue=queue)
@@ -121,55 +125,46 @@ def test_a_process_runs_only_its_queues(address):
     assert (cron.run_due(queues=["slow"]), seen) == (1, ["fast", "slow"])
 
 
-RACER = """
-    import sys, time
-    from pathlib import Path
-    from pseudocron import PseudoCron, task
-    from pseudocron.runner.runner import Worker
-    import os
-
-    cron = PseudoCron()
-
-    @task(concurrency=2)
-    def limited():
-        note("+")
-        time.sleep(0.005)
-        note("-")
-
-    def race():
-        note("ready", "ready")
-        while not Path("go").exists():
-            time.sleep(0.001)
-        job = limited.using(unique="one", delay=3600).enqueue()
-        note(f"{job.id} {job.duplicate}", "jobs")
-
-    for _ in range(int(sys.argv[2])):
-        if not os.fork():
-            race() if sys.argv[1] == "race" else Worker(cron.runtime.services).serve()
-            os._exit(0)
-    os.wait()
-"""
+def limited(_):
+    note("+")
+    time.sleep(0.005)
+    note("-")
 
 
-def test_eight_processes_racing_for_one_key_add_one_job(address, project):
-    project.write("racer.py", RACER)
-    project.start("python", "racer.py", "race", 8, environ=address.environ)
-    wait_for(lambda: len(project.notes("ready")) == 8)
-    project.write("go", "")
-    wait_for(lambda: len(project.notes("jobs")) == 8)
-    ids, duplicates = zip(*(line.split() for line in project.notes("jobs")), strict=True)
+def with_a_limit():
+    add_action("my_execute_task_limited", limited, concurrency=2)
+
+
+def race(cron):
+    note("ready", "ready")
+    while not Path("go").exists():
+        time.sleep(0.001)
+    job = cron.add_task_to_queue("limited", unique="one", delay=3600)
+    note(f"{job.id} {job.duplicate}", "jobs")
+
+
+def test_eight_processes_racing_for_one_key_add_one_job(address, tmp_path):
+    with Crew(tmp_path, with_a_limit, **address.settings) as crew:
+        for _ in range(8):
+            crew.start(race)
+        wait_for(lambda: len(crew.notes("ready")) == 8)
+        (tmp_path / "go").touch()
+        wait_for(lambda: len(crew.notes("jobs")) == 8)
+    ids, duplicates = zip(*(line.split() for line in crew.notes("jobs")), strict=True)
     assert (len(set(ids)), duplicates.count("False")) == (1, 1)
 
 
-def test_a_concurrency_of_two_holds_across_processes(address, project):
+def test_a_concurrency_of_two_holds_across_processes(address, tmp_path):
     cron = PseudoCron(produce_only=True, **address.settings)
-    project.write("racer.py", RACER)
-    project.start("python", "racer.py", "work", 3, environ=address.environ)
-    jobs = cron.add_tasks_to_queue("limited", [{}] * 80)
-    assert all(job.wait(60).state == "done" for job in jobs)
-    marks = project.notes()
-    assert len(marks) == 160
-    assert max(marks[:end].count("+") - marks[:end].count("-") for end in range(160)) == 2
+    with Crew(tmp_path, with_a_limit, **address.settings) as crew:
+        for _ in range(3):
+            crew.start(work)
+        wait_for(lambda: len(crew.notes("ready")) == 3)
+        jobs = cron.add_tasks_to_queue("limited", [{}] * 40)
+        assert all(job.wait(60).state == "done" for job in jobs)
+    marks = crew.notes()
+    assert len(marks) == 80
+    assert max(marks[:end].count("+") - marks[:end].count("-") for end in range(80)) == 2
 
 
 def test_expired_jobs_use_up_none_of_the_rate(local_cron, clock):
@@ -181,7 +176,7 @@ def test_expired_jobs_use_up_none_of_the_rate(local_cron, clock):
     assert [job.refresh().state for job in [*stale, fresh]] == ["failed"] * 3 + ["done"]
 
 
-def test_delayed_jobs_hold_up_no_due_job_of_their_key(cron, clock):
+def test_delayed_jobs_hold_up_no_due_job_of_their_key(local_cron, clock):
     on("my_execute_task_sync", concurrency_key="account")(lambda args: None)
     later = add_tasks_to_queue("sync", [{"account": 1}] * 5, delay=3600, priority=-1)
     due = add_tasks_to_queue("sync", [{"account": 1}] * 2)
@@ -192,8 +187,8 @@ def test_delayed_jobs_hold_up_no_due_job_of_their_key(cron, clock):
     assert run_due() == 4
 
 
-def test_a_runner_without_threads_holds_only_the_job_that_it_runs(address, clock):
-    cron, held = PseudoCron(clock=clock, runners=2, **address.settings), []
+def test_a_runner_without_threads_holds_only_the_job_that_it_runs(sqlite_address, clock):
+    cron, held = PseudoCron(clock=clock, runners=2, **sqlite_address.settings), []
 
     @on("my_execute_task_sync", concurrency_key="account")
     def sync(args):

@@ -30,16 +30,16 @@ def states(*jobs):
     return [job.refresh().state for job in jobs]
 
 
-def test_an_expired_job_does_not_swallow_the_next_enqueue(cron, clock, work, ran):
+def test_an_expired_job_does_not_swallow_the_next_enqueue(local_cron, clock, work, ran):
     old = work.using(unique="k", expires=60).enqueue("old")
     clock.advance(60)
     new = work.using(unique="k").enqueue("new")
-    cron.pause("work")
-    cron.run_due()
+    local_cron.pause("work")
+    local_cron.run_due()
     assert states(old) == ["failed"]
     assert work.using(unique="k").enqueue("third") == new  # the old one's end left the key alone
-    cron.resume("work")
-    cron.run_due()
+    local_cron.resume("work")
+    local_cron.run_due()
     assert ran == ["new"]
 
 
@@ -69,7 +69,7 @@ def test_expiry_ends_jobs_wherever_they_wait(cron, clock, work, ran):
     assert ran == []
 
 
-def test_expiry_ends_a_job_behind_a_full_concurrency_key(cron, clock):
+def test_expiry_ends_a_job_behind_a_full_concurrency_key(local_cron, clock):
     release = threading.Event()
 
     @task(concurrency_key="account")
@@ -78,7 +78,7 @@ def test_expiry_ends_a_job_behind_a_full_concurrency_key(cron, clock):
 
     first = sync.enqueue("a")
     expiring, last = sync.using(expires=5).enqueue("a"), sync.enqueue("a")
-    with draining(cron, release):
+    with draining(local_cron, release):
         wait_for(lambda: first.refresh().started_at and states(expiring) == ["waiting"])
         clock.advance(5)
         assert expiring.wait(30).state == "failed"
@@ -105,10 +105,10 @@ def chain(work, length):
 
 
 @pytest.mark.parametrize("runner_looked", [True, False])
-def test_deleting_the_head_of_a_chain_ends_every_link(cron, work, runner_looked):
+def test_deleting_the_head_of_a_chain_ends_every_link(local_cron, work, runner_looked):
     head, *rest = chain(work, 4)
     if runner_looked:
-        cron.run_due()
+        local_cron.run_due()
     head.delete()
     assert states(*rest) == ["cancelled"] * 3
     assert all("waited for" in job.error for job in rest)
@@ -177,10 +177,10 @@ def batch(*labels):
 
 
 @pytest.mark.parametrize("end", ["cancel", "delete"])
-def test_the_end_of_a_keys_first_job_lets_the_others_run(cron, keyed, ran, end):
+def test_the_end_of_a_keys_first_job_lets_the_others_run(local_cron, keyed, ran, end):
     first, *_ = keyed.enqueue_many(batch(1, 2, 3))
     getattr(first, end)()
-    cron.run_due()
+    local_cron.run_due()
     assert ran == [2, 3]
 
 

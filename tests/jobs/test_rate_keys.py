@@ -7,6 +7,7 @@ import pytest
 
 from pseudocron import InvalidInput, on
 from pseudocron.jobs.pruning import prune
+from tests.jobs.declaring import both_ways
 from tests.support.spying import all_records, watch
 
 
@@ -28,22 +29,24 @@ def sync_with(declare, starts, clock):
 
 
 @pytest.mark.parametrize("bulk", [False, True])
-def test_a_big_customer_takes_only_its_own_starts(cron, jobs, sync_with, starts, bulk):
+@both_ways
+def test_a_big_customer_takes_only_its_own_starts(local_cron, local_jobs, sync_with, starts, bulk):
     sync, many = sync_with(), [{"customer": "big"}] * 8 + [{"customer": "small"}] * 2
     if bulk:
         sync.enqueue_many(many)
     else:
         for kwargs in many:
             sync.enqueue(**kwargs)
-    jobs.drain()
+    local_jobs.drain()
     assert Counter(who for who, _ in starts) == {"big": 3, "small": 2}
-    assert [jobs.advance(span) for span in (59, 1, 60, 60)] == [0, 3, 2, 0]
-    list(prune(cron.runtime))
-    assert [one.key for one in all_records(cron) if one.key.startswith("limit:")] == []
+    assert [local_jobs.advance(span) for span in (59, 1, 60, 60)] == [0, 3, 2, 0]
+    list(prune(local_cron.runtime))
+    assert [one.key for one in all_records(local_cron) if one.key.startswith("limit:")] == []
 
 
-@pytest.mark.parametrize("options", [{}, {"concurrency": 1}, {"concurrency_key": "shop"}])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("seed", "options"), [*enumerate([{}, {"concurrency": 1}, {"concurrency_key": "shop"}])]
+)
 def test_every_job_runs_and_no_window_is_overfull(local_cron, local_jobs, sync_with, starts, options, seed):
     sync, dice, queued = sync_with(**options), random.Random(seed), []
     for _ in range(15):

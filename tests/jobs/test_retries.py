@@ -36,7 +36,7 @@ def waits_until_it_ends(job, clock):
     return waits
 
 
-def test_by_default_twenty_attempts_back_off_from_ten_seconds_to_six_hours(cron, clock):
+def test_by_default_twenty_attempts_back_off_from_ten_seconds_to_six_hours(local_cron, clock):
     job = failing().enqueue()
     waits = waits_until_it_ends(job, clock)
 
@@ -67,12 +67,12 @@ def test_a_broken_back_off_function_loses_no_job(local_cron, clock):
     assert job.run_at > clock.now
 
 
-def test_the_enqueue_overrides_the_tasks_attempts(cron):
+def test_the_enqueue_overrides_the_tasks_attempts(local_cron):
     job = failing(max_attempts=9, backoff=0).using(max_attempts=2).enqueue()
     assert (run_due(), job.refresh().state) == (2, "failed")
 
 
-def test_forever_keeps_trying_with_a_bounded_history(cron):
+def test_forever_keeps_trying_with_a_bounded_history(local_cron):
     @task(max_attempts="forever", backoff=0)
     def stubborn():
         assert current_job().attempt > 120
@@ -87,13 +87,13 @@ def test_forever_keeps_trying_with_a_bounded_history(cron):
     ("error", "state"),
     [(TimeoutError(), "waiting"), (KeyError(), "failed"), (Fail("no such user"), "failed")],
 )
-def test_only_the_named_exceptions_are_retried(cron, error, state):
+def test_only_the_named_exceptions_are_retried(local_cron, error, state):
     job = failing(error, retry_on=(OSError, Fail)).enqueue()
     run_due()
     assert (job.refresh().state, job.attempts) == (state, 1)
 
 
-def test_retry_waits_without_spending_an_attempt(cron, clock):
+def test_retry_waits_without_spending_an_attempt(local_cron, clock):
     job = failing(Retry("Too many requests", after=90), max_attempts=1).enqueue()
     for _ in range(3):
         assert run_due() == 1
@@ -113,7 +113,7 @@ def test_only_an_exception_is_a_failure(local_cron):
     assert (job.refresh().state, job.result) == ("done", False)
 
 
-def test_stale_work_expires_visibly(cron, clock):
+def test_stale_work_expires_visibly(local_cron, clock):
     seen = []
     on("my_execute_task_code")(seen.append)
     stale = [
@@ -135,7 +135,7 @@ def test_a_retry_past_the_expiry_is_not_waited_for(local_cron, clock):
     assert job.error == "Expired before its next attempt. ConnectionError: partner is down"
 
 
-def test_a_retry_skips_the_callbacks_that_succeeded(cron):
+def test_a_retry_skips_the_callbacks_that_succeeded(local_cron):
     calls = []
 
     def callback(label, failures):
@@ -155,7 +155,7 @@ def test_a_retry_skips_the_callbacks_that_succeeded(cron):
     assert job.refresh().state == "done"
 
 
-def test_a_person_retries_a_failed_job_with_all_its_attempts(cron):
+def test_a_person_retries_a_failed_job_with_all_its_attempts(local_cron):
     job = failing(max_attempts=2, backoff=0).enqueue()
     with pytest.raises(WrongState, match="waiting"):
         job.retry()

@@ -39,25 +39,25 @@ def test_a_second_enqueue_returns_the_first_job(cron, check):
 @pytest.mark.parametrize(
     ("outcome", "held"), [("error", True), ("review", True), ("fail", False), ("ok", False)]
 )
-def test_the_key_is_held_while_the_job_may_still_run(cron, check, outcome, held):
+def test_the_key_is_held_while_the_job_may_still_run(local_cron, check, outcome, held):
     job = check.enqueue(outcome)
     assert run_due() == 1
     assert job.refresh().result is (True if outcome == "ok" else None)
     assert check.enqueue().duplicate is held
 
 
-def test_cancelling_or_deleting_frees_the_key(cron, check):
+def test_cancelling_or_deleting_frees_the_key(local_cron, check):
     check.enqueue().cancel()
     second = check.enqueue()
     second.delete()
     assert (second.duplicate, check.enqueue().duplicate) == (False, False)
 
 
-def test_unique_for_keeps_the_key_after_success_and_past_pruning(cron, clock, check):
+def test_unique_for_keeps_the_key_after_success_and_past_pruning(local_cron, clock, check):
     job = check.using(unique_for=3600).enqueue()
     run_due()
     clock.advance(3599)
-    assert sum(prune(cron.runtime, keep=0)) == 1
+    assert sum(prune(local_cron.runtime, keep=0)) == 1
     again = check.enqueue()
     assert (again.duplicate, again.id, again.state, again.result) == (True, job.id, "done", True)
     clock.advance(1)
@@ -72,7 +72,7 @@ def test_a_key_can_be_kept_for_ever(cron, clock, check):
     assert check.enqueue().id == job.id
 
 
-def test_a_failed_job_cannot_be_retried_beside_the_keys_new_holder(cron, check):
+def test_a_failed_job_cannot_be_retried_beside_the_keys_new_holder(local_cron, check):
     failed = check.enqueue("fail")
     run_due()
     newer = check.enqueue()

@@ -1,6 +1,5 @@
 """Workflows that pass to another process or another store."""
 
-import logging
 import os
 import signal
 from pathlib import Path
@@ -24,7 +23,7 @@ def order(_):
     job.sleep("cool off", 600)
     paid = job.wait_for("paid")
     if not Path("order").exists():
-        logging.getLogger("shop").warning("before the crash")
+        job.log.warning("before the crash")
         wait_for(lambda: job.progress(1) or job.site.owner.get_job(job.id).logs)
     die_once("order")
     raise Fail(f"paid {paid}, then {job.wait_for('paid')}")
@@ -73,7 +72,7 @@ def test_an_isolated_job_sleeps_waits_and_logs(project, sqlite_address):
     project.write(
         "shop.py",
         """
-        import logging, os
+        import os
         from flask import Flask
         from pseudocron import PseudoCron, around_job, current_job, task
 
@@ -82,7 +81,7 @@ def test_an_isolated_job_sleeps_waits_and_logs(project, sqlite_address):
 
         @around_job
         def tenant(job):
-            logging.warning("tenant %s", job.meta["tenant"])
+            job.log.warning("tenant %s", job.meta["tenant"])
             yield
 
         @task(isolate=True)
@@ -120,7 +119,7 @@ def test_a_copied_store_goes_on_where_it_was(cron, jobs, declare, clock, tmp_pat
 
     @declare()
     def waiter():
-        logging.getLogger("shop").warning("waiting")
+        current_job().log.warning("waiting")
         return [current_job().wait_for("b"), current_job().wait_for("a")]
 
     @declare()

@@ -26,6 +26,10 @@ class Job:
     state: str = "waiting"
     attempts: int = 0
     steps: dict = field(default_factory=dict)
+    caught: set = field(default_factory=set)  # items whose step's failure is stored
+    unmatched: tuple | None = None  # it is in review for this item's step, and whether that had finished
+    approved_steps: set = field(default_factory=set)  # of the same
+    cut_offs: int = 0
     result: object = None
     asked: bool = False  # it is in review because it raised NeedsReview
     approval: object = None

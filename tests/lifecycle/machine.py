@@ -178,7 +178,15 @@ class Lifecycle(ScheduleRules):
     def stop_runner(self, number, failures):
         runner = pick(self.world.runners, number)
         runner.stop()
-        all(take_step(self.world, runner, fails) for fails in failures)
+        self._take_steps(runner, failures)
+
+    @rule(times=st.sampled_from([1, 2, 5]), failures=step_failures)
+    def cut_off(self, times, failures):
+        """Shutdowns keep coming before the job has ended."""
+        for _ in range(times):
+            if (runner := self._some_runner(0)) and self._take_steps(runner, failures):
+                self.world.cut_off(runner)
+            self.world.settle()
 
     @rule(approve=st.booleans())
     def crash(self, approve):
@@ -198,11 +206,26 @@ class Lifecycle(ScheduleRules):
     @rule(number=picks, failures=step_failures, ending=endings)
     def work(self, number, failures, ending):
         """A job takes some steps of a loop, catching their errors, and then ends."""
+        if (runner := self._some_runner(number)) and self._take_steps(runner, failures):
+            end_attempt(self.world, runner, ending)
+
+    def _some_runner(self, number):
         if not self.world.runners:
             self.world.add_runner()
-        if self.world.runners:
-            runner = pick(self.world.runners, number)
-            if all(take_step(self.world, runner, fails) for fails in failures):
+        return pick(self.world.runners, number) if self.world.runners else None
+
+    def _take_steps(self, runner, failures, changed=False):
+        return all(take_step(self.world, runner, fails, changed) for fails in failures)
+
+    @rule(failures=step_failures, ending=endings, answer=st.sampled_from(["approve", "approve", "reject"]))
+    def change_a_steps_argument(self, failures, ending, answer):
+        """A job takes steps and asks. Then it comes back twice, and gives them other arguments."""
+        self.work(0, failures, "NeedsReview")
+        for action in "approve", answer:
+            for job in self.model.having("review"):
+                self._act(action, job)
+            runner = self._some_runner(0)
+            if runner and self._take_steps(runner, failures, changed=True):
                 end_attempt(self.world, runner, ending)
 
     @rule(seconds=st.sampled_from([0, 10, INTERVAL]), failures=step_failures, ending=endings)

@@ -4,6 +4,7 @@ from math import inf
 
 BACKOFF = 10
 MAX_DEATHS = 5
+FREE_CUT_OFFS = 3
 ENDED = ("done", "failed", "cancelled")
 # The states from which a person may take each action.
 ACTIONS = {
@@ -132,8 +133,8 @@ class Model:
         if state == "waiting" and job.schedule_stopped:
             state = "cancelled"
         if state == "cancelled":
-            job.approval = None
-        job.state, job.ended = state, self.clock()
+            job.approval, job.approved_steps = None, set()
+        job.state, job.ended, job.unmatched = state, self.clock(), None
         job.asked = job.cancel_asked = job.schedule_stopped = job.doomed = False
         for child in self.dependants(job):
             self._release(child)
@@ -178,6 +179,23 @@ class Model:
     def ask(self, job):
         self.move(job, "review")
         job.asked, job.approval = True, None
+
+    def ask_about_step(self, job, step):
+        self.move(job, "review")
+        job.unmatched = step
+
+    def cut_off(self, job):
+        """A shutdown has stopped waiting for it."""
+        if self.clock() > job.started + self.option(job, "timeout", inf):
+            self.fail(job)
+        elif self.allowed_attempts(job) == 1:
+            self.interrupt(job)
+        elif job.cut_offs < FREE_CUT_OFFS:
+            job.cut_offs += 1
+            self.interrupt(job)
+        else:
+            job.attempts += 1
+            self._again(job, BACKOFF, job.attempts < self.allowed_attempts(job))
 
     def interrupt(self, job):
         if self.allowed_attempts(job) == 1:
@@ -227,13 +245,15 @@ class Model:
             job.due = min(job.due, self.clock())
 
     def retry(self, job):
-        job.attempts = job.deaths = job.retries = 0
+        job.attempts = job.deaths = job.retries = job.cut_offs = 0
         self._take_key(job)
         self._take_over(job)
 
     def approve(self, job, answer):
         if job.asked:
             job.approval = answer
+        elif job.unmatched:
+            job.approved_steps.add(job.unmatched)
         self._take_over(job)
 
     def _take_over(self, job):

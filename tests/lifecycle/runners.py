@@ -26,6 +26,7 @@ class Runner(threading.Thread):
         self.job = None  # the same in the model
         self.args = None
         self.steps_taken = 0
+        self.failed = set()  # the items whose step has raised in this attempt
         self._runner = one_off(cron.runtime.services, threads=0, queues=queues)
         self._orders, self._replies = SimpleQueue(), SimpleQueue()
 
@@ -35,9 +36,9 @@ class Runner(threading.Thread):
         self.start()
         self._wait()
 
-    def step(self, item, fails):
+    def step(self, item, fails, changed):
         """Whether the step's function was called, and what the step returned. None if the job was stopped."""
-        self._orders.put(("step", (item, fails)))
+        self._orders.put(("step", (item, fails, changed)))
         return self._wait()
 
     def suspend(self, name, seconds):
@@ -54,6 +55,11 @@ class Runner(threading.Thread):
         self.stopping = True
         self._runner.stop(grace=3600)
 
+    def cut_off(self):
+        """Do as when a shutdown's grace is over. This runner's one thread is in the job, so it cannot."""
+        self.stop()
+        self._runner._dispatcher._upkeep.hand_back_running()
+
     def abandon(self):
         self.stop()
         if self.current:
@@ -67,7 +73,7 @@ class Runner(threading.Thread):
             raise AssertionError("A runner neither starts a job nor leaves") from None
         if kind == "step":
             return value
-        self.current, self.steps_taken = value if kind == "job" else None, 0
+        self.current, self.steps_taken, self.failed = value if kind == "job" else None, 0, set()
         if kind == "error":
             raise value
         return None
@@ -96,10 +102,10 @@ class Runner(threading.Thread):
             else:
                 return value
 
-    def _step(self, item, fails):
+    def _step(self, item, fails, changed):
         self._called, self._fails = False, fails
         try:
-            result = current_job().step("send", self._send, item)
+            result = current_job().step("send", self._send, item, changed)
         except ConnectionError:
             result = None
         return self._called, result
@@ -112,7 +118,7 @@ class Runner(threading.Thread):
         except TimeoutError:
             return TIMED_OUT
 
-    def _send(self, item):
+    def _send(self, item, _changed):
         self._called = True
         if self._fails:
             raise ConnectionError

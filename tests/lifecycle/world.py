@@ -102,6 +102,12 @@ class World:
         while self.runners:
             self.runners.pop().abandon()
 
+    def cut_off(self, runner):
+        runner.cut_off()
+        self.model.cut_off(runner.job)
+        self.runners.remove(runner)
+        runner.abandon()
+
     def advance(self, seconds):
         if any(self.clock() + seconds >= runner.began + LEASE for runner in self.runners):
             self.crash()
@@ -236,6 +242,6 @@ class World:
         ]
         lasting = ("schedule:", "event:", "index:event:", "event-lock:", "status:", "stats:", "migration:")
         lasting += ("task-schedule:",)
-        lasting += ("isolation:", "moved:", "resumed:")  # a few for each task or queue, not for each job
+        lasting += ("isolation:cut-off:", "resumed:")  # one for each task or queue, not for each job
         leaked = [record for record in each_record(store, kept) if not record.key.startswith(lasting)]
         assert not leaked, f"Records have leaked: {leaked}"

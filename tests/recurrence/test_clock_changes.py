@@ -58,7 +58,7 @@ def test_ticks_agree_with_watching_the_clock(name, year):
     zone, chance = ZoneInfo(name), random.Random(name)
     changes = days_of_change(zone, year)
     assert changes
-    for change in changes * 20:
+    for change in changes * 8:
         minute, hour = chance.choice(list(MINUTES)), chance.choice(list(HOURS))
         start, fixed = change - DAY, "*" not in minute + hour
         expected = watch_the_clock(

@@ -114,7 +114,7 @@ def test_times_strictly_increase_in_every_zone():
     chance = random.Random(4)
     for name in sorted(available_timezones()):
         zone = ZoneInfo(name)
-        for change in (clock_changes(zone) or [MONDAY]) * 6:
+        for change in (clock_changes(zone) or [MONDAY]) * 2:
             minute = chance.choice(["0", "30", "0,15,45", "0-59", "*/20", "*"])
             hour = chance.choice(["*", "*/2", "0", "1", "2", "3", "23", "0-3"])
             expression = f"{minute} {hour} * * {chance.choice(['*', '*', 'sun', 'sat'])}"

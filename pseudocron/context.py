@@ -18,9 +18,7 @@ if TYPE_CHECKING:
 EXTENSION = "pseudocron"
 
 running: ContextVar[Any] = ContextVar("pseudocron.running", default=None)  # the RunningAttempt
-chosen: ContextVar[Any] = ContextVar(
-    "pseudocron.runtime", default=None
-)  # the Runtime, outside an app context
+chosen: ContextVar[Any] = ContextVar("pseudocron.runtime", default=None)  # the Runtime, outside an app
 
 _runtimes: "list[weakref.ref[Runtime]]" = []
 # The newest site is kept alive so that a bare `PseudoCron(...)` statement works. So is the newest with

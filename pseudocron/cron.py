@@ -174,7 +174,7 @@ class PseudoCron(StoreMethods, Wrapper):
     def _check(self, runtime: Runtime) -> None:
         runtime.check()
         try:
-            _ = runtime.schedules  # reads those of the settings file
+            _ = runtime.schedules.in_file
         except InvalidInput as error:
             raise SettingsError(str(error)) from None
 

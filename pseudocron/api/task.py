@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from datetime import datetime, tzinfo
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
@@ -33,6 +33,7 @@ Key = str | int | UUID
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
+Awaited = TypeVar("Awaited")  # what an async task returns, which is its job's result
 
 
 class TaskOptions(PolicyOptions, total=False):
@@ -85,7 +86,13 @@ class Task(Generic[Params, Result]):
             ]  # as a list: an iterator is now used up
         return Task(self.function, self.name, self._arguments, merged)
 
-    def enqueue(self, *args: Params.args, **kwargs: Params.kwargs) -> Job[Result]:
+    @overload
+    def enqueue(
+        self: "Task[Params, Coroutine[Any, Any, Awaited]]", /, *args: Params.args, **kwargs: Params.kwargs
+    ) -> Job[Awaited]: ...
+    @overload
+    def enqueue(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Job[Result]: ...
+    def enqueue(self, /, *args: Any, **kwargs: Any) -> Job[Any]:
         """Store a job that will call the function with these arguments, and return it.
 
         Options go to `using`. Raises `InvalidInput` if an argument cannot be stored or does not fit its
@@ -94,7 +101,13 @@ class Task(Generic[Params, Result]):
         payload = encode(self._arguments.by_name(args, kwargs))
         return queue.add(current_runtime(), self.name, [payload], self._options)[0]
 
-    def enqueue_many(self, many_kwargs: Iterable[Mapping[str, Any]]) -> list[Job[Result]]:
+    @overload
+    def enqueue_many(
+        self: "Task[Params, Coroutine[Any, Any, Awaited]]", many_kwargs: Iterable[Mapping[str, Any]]
+    ) -> list[Job[Awaited]]: ...
+    @overload
+    def enqueue_many(self, many_kwargs: Iterable[Mapping[str, Any]]) -> list[Job[Result]]: ...
+    def enqueue_many(self, many_kwargs: Iterable[Mapping[str, Any]]) -> list[Job[Any]]:
         """Store one job for each mapping of keyword arguments, all or none, in one write.
 
         Raises as `enqueue` does. It takes no `unique` key.
@@ -124,13 +137,25 @@ class Task(Generic[Params, Result]):
         """Delete the task's schedule with this key, and stop its last run. False if there is none."""
         return unschedule_task(current_runtime(), self.name, key)
 
-    async def aenqueue(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Job[Result]:
+    @overload
+    async def aenqueue(
+        self: "Task[Params, Coroutine[Any, Any, Awaited]]", /, *args: Params.args, **kwargs: Params.kwargs
+    ) -> Job[Awaited]: ...
+    @overload
+    async def aenqueue(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Job[Result]: ...
+    async def aenqueue(self, /, *args: Any, **kwargs: Any) -> Job[Any]:
         """`enqueue`, without blocking the event loop. Its session may be an `AsyncSession`."""
         return await enqueue_in_thread(
             self._options, lambda **session: self._with(session).enqueue(*args, **kwargs)
         )
 
-    async def aenqueue_many(self, many_kwargs: Iterable[Mapping[str, Any]]) -> list[Job[Result]]:
+    @overload
+    async def aenqueue_many(
+        self: "Task[Params, Coroutine[Any, Any, Awaited]]", many_kwargs: Iterable[Mapping[str, Any]]
+    ) -> list[Job[Awaited]]: ...
+    @overload
+    async def aenqueue_many(self, many_kwargs: Iterable[Mapping[str, Any]]) -> list[Job[Result]]: ...
+    async def aenqueue_many(self, many_kwargs: Iterable[Mapping[str, Any]]) -> list[Job[Any]]:
         """`enqueue_many`, without blocking the event loop."""
         return await enqueue_in_thread(
             self._options, lambda **session: self._with(session).enqueue_many(many_kwargs)

@@ -101,7 +101,7 @@ class JobLoop:
 
     async def off_loop(self, call: Callable[..., Result], *args: Any) -> Result:
         """Make the call in a thread. It runs to its end even if the job is cancelled meanwhile."""
-        future = asyncio.wrap_future(self._store_threads.submit(copy_context().run, call, *args))
+        future = self._submit(call, *args)
         try:
             return await asyncio.shield(future)
         except asyncio.CancelledError:
@@ -109,8 +109,29 @@ class JobLoop:
             future.exception()  # or asyncio would log it as never retrieved
             raise
 
+    async def off_loop_uncancelled(self, call: Callable[..., Result], *args: Any) -> Result:
+        """The same, but as with a plain call, a cancellation arrives only at the caller's next await."""
+        future, cancellation = self._submit(call, *args), None
+        while not future.done():
+            try:
+                await asyncio.wait([future])
+            except asyncio.CancelledError as error:
+                cancellation = error
+        if cancellation and (task := asyncio.current_task()):
+            task.get_loop().call_soon(_cancel_again, task, cancellation)
+        return future.result()
+
+    def _submit(self, call: Callable[..., Result], *args: Any) -> "asyncio.Future[Result]":
+        return asyncio.wrap_future(self._store_threads.submit(copy_context().run, call, *args))
+
     def close(self) -> None:
         self._store_threads.shutdown(wait=False)
+
+
+def _cancel_again(task: "asyncio.Task[Any]", cancellation: asyncio.CancelledError) -> None:
+    if task.cancelling():  # or else the task has left the `timeout` block, which withdrew its request
+        task.uncancel()
+        task.cancel(*cancellation.args)
 
 
 class Holder(Protocol):
@@ -155,6 +176,7 @@ class RunningAttempt(msgspec.Struct, eq=False):
     # Only for a job that asks for them.
     job: Any = None  # its CurrentJob
     steps: Any = None  # its Steps
+    transactions: Any = None  # those that its SQLAlchemy sessions began in asyncio tasks
     log: LogBuffer | None = None
     progress: Progress | None = None
     synced_at: float = 0.0

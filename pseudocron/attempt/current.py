@@ -28,8 +28,9 @@ Result = TypeVar("Result")
 class JobLogHandler(logging.Handler):
     """Stores what is logged during a job with that job, where `job.logs` and the dashboard show it.
 
-    Add it to a logger as any handler: `logging.getLogger().addHandler(JobLogHandler())`. Only its own level,
-    filters and formatter apply, so give it those that hide secrets from your other logs.
+    Add it beside your other handlers: `logging.basicConfig(handlers=[StreamHandler(), JobLogHandler()])`.
+    As the only handler, it would stop Python from printing errors to stderr. Only its own level, filters and
+    formatter apply, so give it those that hide secrets from your other logs.
     """
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -49,9 +49,14 @@ class _Name:
 class Replay:
     """A job may take steps from several threads at once."""
 
-    def __init__(self, job_key: str, stored: list[tuple[str, StepData]], approved: Collection[str]) -> None:
-        """`approved` are the keys of stored steps that a person has let a use with other arguments take."""
-        self._job_key, self._approved = job_key, approved
+    def __init__(
+        self, job_key: str, stored: list[tuple[str, StepData]], approved: Collection[str], labels: list[str]
+    ) -> None:
+        """`approved` are the keys of stored steps that a person has let a use with other arguments take.
+
+        `labels` are those of the hook's callbacks, in order.
+        """
+        self._job_key, self._approved, self._labels = job_key, approved, labels
         self._lock = threading.Lock()
         self._stored: dict[str, dict[str, StepData]] = defaultdict(dict)  # by name and key
         for key, step in stored:
@@ -59,15 +64,15 @@ class Replay:
         # A step that is replayed is not entered, so the steps inside it are never reached.
         self._skipped = {inner for _, step in stored if step.is_replayed for inner in step.inner}
         self._names: dict[tuple[str, str], _Name] = {}
-        self._failed: list[Use] = []
-        self._cancelled: list[Use] = []
+        self._failed: list[Use] = []  # in order, with those that were cancelled
+        self._cancelled: list[Use] = []  # those that are not yet known to be part of the job's past
         self._unsaved: dict[Use, None] = {}
 
     def use(self, callback: str, step: StepData, call: Call) -> Use:
         """Match a use by the callback with this label. `step` is what to store if it is a new one."""
         with self._lock:
             if self._cancelled:
-                self._keep_cancellations()
+                self.keep_cancellations()
             name = self._name(callback, step.name)
             first = name.objects.setdefault(call.digest, call.objects)
             if first is not call.objects and not call.has_objects(first):
@@ -97,9 +102,7 @@ class Replay:
             return name
         # A record of format 1 has its callback and turn only in its key.
         for turn in sorted({*range(len(stored)), *(step.turn for step in stored.values())}):
-            finished = [step_key(self._job_key, owner, text, turn) for owner in (callback, "")]
-            keys = [*finished, *(key + UNFINISHED for key in finished)]
-            if not (key := next((key for key in keys if key in stored), "")):
+            if not (key := self._key_of_turn(callback, text, turn)):
                 continue
             step = stored[key]
             if not step.args:
@@ -113,6 +116,21 @@ class Replay:
             else:
                 name.to_try_again[step.args].append(turn)
         return name
+
+    def _key_of_turn(self, callback: str, name: str, turn: int) -> str:
+        """The key of this callback's stored use, finished if there is one."""
+        stored = self._stored[name]
+        own, unowned = (step_key(self._job_key, owner, name, turn) for owner in (callback, ""))
+        for suffix in "", UNFINISHED:
+            if own + suffix in stored:
+                return own + suffix
+            if step := stored.get(unowned + suffix):
+                # The hook had one callback then. If a deploy has renamed it, it is taken to be the first.
+                if callback == (
+                    step.only_callback if step.only_callback in self._labels else self._labels[0]
+                ):
+                    return unowned + suffix
+        return ""
 
     def _take_if_approved(self, name: _Name) -> Use:
         turn, first = next(iter(name.unmatched.items()))
@@ -137,14 +155,15 @@ class Replay:
         """The job may have cancelled the step itself, as with `asyncio.timeout`, or may just be ending."""
         with self._lock:
             use.error = error
-            (self._failed if use.key else self._cancelled).append(use)
+            self._failed.append(use)
+            if not use.key:
+                self._cancelled.append(use)
 
-    def _keep_cancellations(self) -> None:
-        """The job goes on to a further step, so those that were cancelled are part of its past."""
+    def keep_cancellations(self) -> None:
+        """The job has gone on after those steps were cancelled, so they are part of its past."""
         while self._cancelled:
             use = self._cancelled.pop()
             use.step.cancelled = True
-            self._failed.append(use)
             self._unsaved[use] = None
 
     def raisers_of(self, error: BaseException | None) -> list[Use]:
@@ -162,8 +181,13 @@ class Replay:
         """Let the next attempt try these again, and their exact repeats. With None, all that have failed."""
         calls = {(use.step.name, use.step.args) for use in raisers or ()}
         with self._lock:
+            any_forgotten = False
             for use in self._failed:
-                if raisers is None or (use.step.name, use.step.args) in calls:
+                # A TaskGroup cancels the other steps when one fails. With that failure gone, a replay of
+                # their cancellation would wait for ever.
+                follows = any_forgotten and use.step.cancelled
+                if raisers is None or follows or (use.step.name, use.step.args) in calls:
+                    any_forgotten = True
                     use.error, use.step.error, use.step.cancelled = None, None, False
                     self._unsaved[use] = None
 

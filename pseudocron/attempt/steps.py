@@ -19,6 +19,7 @@ from pseudocron.attempt.calls import NO_CALL, Call, Surroundings, describe
 from pseudocron.attempt.claim import Edit, RunningAttempt
 from pseudocron.attempt.failures import Rebuilder, is_clean_exit
 from pseudocron.attempt.replay import Replay, Use
+from pseudocron.context import running
 from pseudocron.jobs import steps
 from pseudocron.jobs.job import decode_step_result, encode_step_result
 from pseudocron.jobs.outcomes import Outcome
@@ -68,6 +69,8 @@ class Steps:
     def __init__(self, attempt: RunningAttempt) -> None:
         self._attempt, self._claim = attempt, attempt.claim
         self._has_stored = attempt.claim.data.steps > 0
+        hook = attempt.claim.data.hook
+        self._labels = [one.label for one in registry.callbacks(registry.aliases.get(hook, hook))]
         self._replay: Replay | None = None
         self._loading = threading.Lock()
         self._unread: dict[str, int] = {}  # the sizes of stored results by key, in the order of finishing
@@ -75,6 +78,7 @@ class Steps:
         self._rebuilder = Rebuilder()
         self._surroundings: dict[str, Surroundings] = {}  # by callback
         self._under_way = 0
+        self._left_callback = ""  # the last to have returned or raised, after which it cancels nothing itself
         self._tasks: list[asyncio.Task[Any]] = []  # those that are in a step on a loop that others share
         self._ending: JobStopped | None = None  # how the attempt ends, whatever the handler catches
         self._waiter: object = None  # the task or thread that is in a sleep or a wait
@@ -96,7 +100,8 @@ class Steps:
         self._refuse_open_transaction(use, "was not started")
         self._before_work()
         self._under_way += 1
-        token = _enclosing.set(use)
+        # A thread that the job starts has no context, so the function would not know its job.
+        outer, job = _enclosing.set(use), running.set(self._attempt)
         try:
             result = function(*args, **kwargs)
         except BaseException as error:
@@ -104,7 +109,8 @@ class Steps:
                 raise
             result = None
         finally:
-            _enclosing.reset(token)
+            running.reset(job)
+            _enclosing.reset(outer)
             self._under_way -= 1
         if inspect.isawaitable(result):
             return self._run_async(use, converter, lambda: result)
@@ -167,11 +173,12 @@ class Steps:
                 self._unread = {
                     key: step.size or _UNKNOWN_SIZE for key, step in stored if not step.unfinished
                 }
-                self._replay = Replay(key, stored, self._claim.data.approved_steps)
+                self._replay = Replay(key, stored, self._claim.data.approved_steps, self._labels or [""])
             return self._replay
 
     async def cancel_those_under_way(self) -> None:
         """`gather` leaves its other tasks running when one fails, and a shared loop outlives the attempt."""
+        self._left_callback = self._attempt.callback
         if tasks := list(self._tasks):
             for task in tasks:
                 task.cancel()
@@ -191,13 +198,13 @@ class Steps:
         return (error and self._unfaithful_replay(error)) or error
 
     def _unfaithful_replay(self, error: BaseException) -> StepFailure | None:
-        """Refuse a retry if the job failed on an incomplete replayed error, since it would rerun that step."""
+        """If the job failed on an incomplete replayed error, refuse the retry: it would rerun that step."""
         if (replay := self._replay) is None:
             return None
         if isinstance(error, AttributeError) and (use := replay.replayed_failure(error.obj)):
             lacks = f"its attribute {error.name!r}, which cannot be stored"
         elif (use := replay.replayed_failure(error)) and use.lost_class:
-            lacks = "its class, which is not loaded"
+            lacks = "its class, which is not loaded or cannot be made again"
         else:
             return None
         return StepFailure(
@@ -212,6 +219,9 @@ class Steps:
             outcome.unmatched_step = error.key
         if (replay := self._replay) is None:
             return
+        # An error that comes in a group is itself what made a TaskGroup cancel its steps.
+        if outcome.kind == "review" and not isinstance(error, BaseExceptionGroup):
+            replay.keep_cancellations()
         raisers = replay.raisers_of(error)
         failed = bool(outcome.traceback) or outcome.kind == "retry"
         if failed and not isinstance(error, StepFailure | WaitTimedOut):
@@ -237,9 +247,11 @@ class Steps:
         replay = self.load()
         attempt.raise_if_stopped()
         self.raise_if_ending()
-        # A hook's only callback leaves its label out, so that renaming it repeats no step.
-        owner = attempt.callback if len(registry.callbacks(self._claim.data.hook)) > 1 else ""
-        step = StepData(name, callback=owner, call=call.partial_digest, args=call.digest)
+        step = StepData(name, call=call.partial_digest, args=call.digest)
+        if len(self._labels) > 1:
+            step.callback = attempt.callback
+        else:
+            step.only_callback = attempt.callback
         try:
             use = replay.use(attempt.callback, step, call)
         except JobStopped as refusal:
@@ -337,9 +349,14 @@ class Steps:
         # To stop for a shutdown now would cancel the steps that run beside this one, so wait for them.
         # Wait at most 1 s, since the running step may be our own parent.
         deadline = time.monotonic() + 1
-        while attempt.should_stop_early and self._under_way and time.monotonic() < deadline:
-            await asyncio.sleep(0.01)
-        await attempt.off_loop(self._before_work)
+        try:
+            while attempt.should_stop_early and self._under_way and time.monotonic() < deadline:
+                await asyncio.sleep(0.01)
+            await attempt.off_loop(self._before_work)
+        except asyncio.CancelledError as error:
+            use.step.awaited = True
+            self._note_cancellation(use, error)
+            raise
         return await self._run_async(use, converter, start)
 
     async def _run_async(self, use: Use, converter: Converter, start: Callable[[], Any]) -> Any:
@@ -351,7 +368,10 @@ class Steps:
         try:
             result = await self._call_async(use, start)
             self._refuse_open_transaction(use, "ran, but was not stored")
-            return await self._attempt.off_loop(self._keep, use, converter, result)
+            if loop is None:
+                return self._keep(use, converter, result)
+            # The work is done and a replay will get its result, so a time-out must not hide it from the job.
+            return await loop.off_loop_uncancelled(self._keep, use, converter, result)
         finally:
             self._under_way -= 1
             if task and task in self._tasks:
@@ -377,8 +397,12 @@ class Steps:
         if isinstance(error, Exception):
             self.load().note_failure(use, error)
         elif isinstance(error, asyncio.CancelledError) and use.step.awaited:
-            self.load().note_cancellation(use, error)
+            self._note_cancellation(use, error)
         return not (isinstance(error, SystemExit) and is_clean_exit(self._attempt, error))
+
+    def _note_cancellation(self, use: Use, error: asyncio.CancelledError) -> None:
+        if self._left_callback != self._attempt.callback:
+            self.load().note_cancellation(use, error)
 
     def _keep(self, use: Use, converter: Converter, result: object) -> Any:
         step = use.step
@@ -386,9 +410,8 @@ class Steps:
             try:
                 result = converter.checked_dump(result)
             except Exception:
-                step.untyped = (
-                    True  # the work is done, so a result that belies its annotation is kept as it is
-                )
+                # The work is done, so a result that does not fit its annotation is kept as it is.
+                step.untyped = True
         try:
             payload = encode_step_result(step, result)
         except InvalidInput as error:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
+from importlib import import_module
 from typing import Any
 
 from django.apps import apps
 from django.core import checks
 from django.tasks import Task as DjangoTask
+from django.tasks import task_backends
 from django.tasks.backends.base import BaseTaskBackend
 from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist
 from django.tasks.signals import task_enqueued
@@ -78,3 +80,11 @@ class TaskBackend(BaseTaskBackend):
             handlers.check_options(self.options)
         except InvalidInput as error:
             yield checks.Error(f"TASKS[{self.alias!r}]['OPTIONS']: {error}", id="pseudocron.E004")
+
+
+def register_path(path: str) -> None:
+    """For a task that this process has not imported, or that was defined for another backend."""
+    module, _, name = path.rpartition(".")
+    ours = [backend for backend in task_backends.all() if isinstance(backend, TaskBackend)]
+    if ours and isinstance(task := getattr(import_module(module), name, None), DjangoTask):
+        handlers.register(task, ours[0].options)

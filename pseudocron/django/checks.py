@@ -25,7 +25,7 @@ def check_project(**_: object) -> list[Any]:
 def _store(runtime: DjangoRuntime) -> Iterator[Any]:
     try:
         runtime.check_address()
-        _ = runtime.schedules  # reads those of the settings file
+        _ = runtime.schedules.in_file
     except (SettingsError, InvalidInput) as error:
         yield checks.Error(str(error), id="pseudocron.E001")
         return

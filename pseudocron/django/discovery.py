@@ -73,7 +73,7 @@ def _import_for(name: str) -> None:
     try:
         import_site()
         if module and is_ours and django.VERSION >= (6, 0) and _exists(module):
-            import_module("pseudocron.django.handlers").register_path(name)
+            import_module("pseudocron.django.backend").register_path(name)
     except (Exception, SystemExit) as error:
         Log(None)(logging.ERROR, "Cannot import the task %r", name, error=error)
 

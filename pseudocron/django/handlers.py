@@ -8,11 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
-from importlib import import_module
 from typing import Any
 
 from django.conf import settings
-from django.tasks import Task, TaskContext, TaskResult, TaskResultStatus, task_backends
+from django.tasks import TaskContext, TaskResult, TaskResultStatus
 from django.tasks.base import TaskError
 from django.tasks.exceptions import InvalidTask, InvalidTaskBackend
 from django.tasks.signals import task_finished, task_started
@@ -143,16 +142,6 @@ def register(task: Any, defaults: Mapping[str, Any]) -> None:
         signals.job_finished.connect(_announce_end)
         signals.job_failed.connect(_announce_end)
     tasks[name] = task
-
-
-def register_path(path: str) -> None:
-    """For a task that this process has not imported, or that was defined for another backend."""
-    from pseudocron.django.backend import TaskBackend  # which imports this
-
-    module, _, name = path.rpartition(".")
-    ours = [backend for backend in task_backends.all() if isinstance(backend, TaskBackend)]
-    if ours and isinstance(task := getattr(import_module(module), name, None), Task):
-        register(task, ours[0].options)
 
 
 def _key_reader(task: Any, option: str, key: Any) -> Callable[[dict[str, Any]], object]:

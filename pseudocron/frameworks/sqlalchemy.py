@@ -3,7 +3,9 @@
 This is imported only once the app has imported SQLAlchemy's ORM. Its listeners do nothing outside a job.
 """
 
+import asyncio
 import re
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakSet, ref
@@ -13,7 +15,13 @@ from sqlalchemy.orm import Session, SessionTransaction
 
 from pseudocron.context import running
 
-_WRITE = re.compile(r"\s*(insert|update|delete|replace|merge)\b", re.IGNORECASE)  # for SQL given as text
+# For SQL that is given as text: after any comments, a statement that writes, or a WITH that holds one.
+_WRITE = re.compile(
+    r"""(?: \s | --[^\n]* | /\*.*?\*/ )*+
+    (?: (insert|update|delete|replace|merge)\b
+      | with\b .*? \b( (insert|merge)\s+into | delete\s+from | update(\s+\S+){1,3}\s+set )\b )""",
+    re.IGNORECASE | re.DOTALL | re.VERBOSE,
+)
 
 # For each context and not for each job, so that steps which run side by side do not see each other's.
 _begun: ContextVar[tuple[ref[SessionTransaction], ...]] = ContextVar("pseudocron.transactions", default=())
@@ -21,15 +29,17 @@ _written: WeakSet[SessionTransaction] = WeakSet()
 
 
 def has_uncommitted_writes() -> bool:
-    return bool(_begun.get()) and any(
-        transaction in _written or _has_unflushed_changes(transaction.session)
-        for transaction in _open_transactions()
-    )
+    references = _begun.get()
+    if (attempt := running.get()) and attempt.transactions:
+        # A task has a context of its own. What it has left open on ending belongs to the whole job.
+        references += tuple(reference for reference, task in attempt.transactions if task.done())
+    transactions = filter(None, map(_if_open, references))
+    return any(one in _written or _has_unflushed_changes(one.session) for one in transactions)
 
 
-def _open_transactions() -> list[SessionTransaction]:
-    known = (reference() for reference in _begun.get())
-    return [one for one in known if one and one.session.get_transaction() is one]
+def _if_open(reference: ref[SessionTransaction]) -> SessionTransaction | None:
+    transaction = reference()
+    return transaction if transaction and transaction.session.get_transaction() is transaction else None
 
 
 def _has_unflushed_changes(session: Session) -> bool:
@@ -38,8 +48,13 @@ def _has_unflushed_changes(session: Session) -> bool:
 
 @event.listens_for(Session, "after_transaction_create")
 def _note_transaction(_session: Session, transaction: SessionTransaction) -> None:
-    if transaction.parent is None and running.get():
-        _begun.set(tuple(map(ref, (*_open_transactions(), transaction))))
+    if transaction.parent or not (attempt := running.get()):
+        return
+    _begun.set((*filter(_if_open, _begun.get()), ref(transaction)))
+    with suppress(RuntimeError):  # no event loop runs here
+        if task := asyncio.current_task():
+            still_open = [pair for pair in attempt.transactions or () if _if_open(pair[0])]
+            attempt.transactions = [*still_open, (ref(transaction), task)]
 
 
 @event.listens_for(Session, "after_begin")

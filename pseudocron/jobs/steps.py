@@ -19,6 +19,7 @@ class StoredError(msgspec.Struct, omit_defaults=True):
     classes: list[str]  # its class and that one's bases, each as "module:qualified name"
     args: str = "[]"  # encoded, as is each attribute
     attributes: dict[str, str] = {}
+    text: str = ""  # what `str` gave
     parts: "list[StoredError]" = []  # of an exception group
 
 
@@ -28,6 +29,7 @@ class StepData(Body):
     name: str
     awaited: bool = False
     callback: str = ""  # which of the hook's callbacks took it, if there are several
+    only_callback: str = ""  # or else its only one, which is not in the key, so that renaming it is safe
     turn: int = 0  # which use of the name this was
     timed_out: bool = False  # for a `wait_for`
     args: str = ""  # digest of the function's arguments

@@ -224,7 +224,7 @@ def _retries(reading: Reading) -> Iterator[Finding]:
             "warning",
             f"Interrupted {OFTEN} times or more: {listing(f'{job.name} ({job.id})' for job in often)}.",
             "Look for worker recycling (such as gunicorn's --max-requests) or out-of-memory kills. "
-            "Split a long job into steps, or run it in `pseudocron worker`.",
+            "Split a long job into steps, or give its task `isolate=True`.",
             link("job", id=often[0].id),
         )
     retrying = [one.job for one in unfinished if one.outcome == "error"]

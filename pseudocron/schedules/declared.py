@@ -4,7 +4,7 @@ import heapq
 import logging
 import threading
 from collections.abc import Callable, Collection, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from pseudocron.args.values import encode
@@ -130,14 +130,18 @@ class DeclaredSchedules:
     def __init__(self, site: Site) -> None:
         self.site = site
         self._lock = threading.RLock()
-        self._in_file = _from_file(site.settings)
         self._declared: tuple[int, dict[str, Definition], str] = (-1, {}, "")
         self._synced: dict[str, Definition] = {}
         self._heap: list[Entry] = []
 
+    @cached_property
+    def in_file(self) -> dict[str, Definition]:
+        """Read at first use, since a Django project may add its `cron_schedules` filter after set-up."""
+        return _from_file(self.site.settings)
+
     def _declare(self) -> tuple[int, dict[str, Definition], str]:
         if self._declared[0] != (version := registry.version):
-            found = _from_code(self.site.settings.timezone) | self._in_file
+            found = _from_code(self.site.settings.timezone) | self.in_file
             self._declared = version, found, digest(*sorted(registry.handlers), "", *sorted(found))
         return self._declared
 
@@ -180,11 +184,7 @@ class DeclaredSchedules:
             self._heap, self._synced = heap, definitions
         for _, name in new:
             hook = definitions[name].hook
-            if (
-                name in self._in_file
-                and hook not in registry.handlers
-                and not self.site.settings.produce_only
-            ):
+            if name in self.in_file and hook not in registry.handlers and not self.site.settings.produce_only:
                 message = "The schedule %r in pseudocron.toml fires %r, which nothing in this process handles"
                 self.site.log(logging.WARNING, message, name, hook)
 

@@ -40,7 +40,7 @@ class ScheduleData(Body):
     interval: int = 0
     # Only for a task's schedule.
     key: str = ""
-    rule: str = ""  # its recurrence, as `recurrence.stored` writes it
+    rule: str = ""  # its recurrence, as recurrence/parsing.py stores it
     args: str = ""  # not the payload, since they may change
 
 

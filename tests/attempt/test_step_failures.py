@@ -170,7 +170,6 @@ ERRORS = {
     "unicode": lambda: raised_by(b"\xff".decode),
     "process": lambda: subprocess.CalledProcessError(2, ["convert", "a.png"]),
     "http": lambda: HTTPError("http://a.test", 404, "Not Found", {}, None),
-    "pydantic": lambda: raised_by(pydantic.TypeAdapter(int).validate_python, "a"),
     "group": lambda: ExceptionGroup("several", [Declined(51), ExceptionGroup("inner", [KeyError(1)])]),
 }
 
@@ -189,6 +188,19 @@ def test_a_replayed_error_has_its_class_and_its_text(sync_flow, kind):
 
     job = sync_flow.resume(sync_flow.run(program), 60)
     assert (job.state, job.error, shop.calls) == ("done", None, ["card", str(error)])
+
+
+def test_an_error_that_cannot_be_made_again_fails_the_job_and_repeats_nothing(sync_flow):
+    shop = Shop(card=[raised_by(pydantic.TypeAdapter(int).validate_python, "a")])
+
+    async def program():
+        with suppress(pydantic.ValidationError):
+            await sync_flow.step("card", shop.do, "card")
+        await sync_flow.sleep()
+
+    job = sync_flow.resume(sync_flow.run(program), 60)
+    assert (job.state, job.attempts, shop.calls) == ("failed", 1, ["card"])
+    assert "Catch the error inside the step's function" in job.error
 
 
 @pytest.mark.parametrize("attribute", ["code", "response"])

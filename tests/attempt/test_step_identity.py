@@ -1,5 +1,6 @@
 """A step is its name and its arguments: it returns its own result, and never repeats once it has finished."""
 
+from contextvars import copy_context
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -349,7 +350,8 @@ def test_so_are_those_that_it_took_side_by_side(async_flow, how):
         if how == "tasks":
             return await asyncio.gather(*(job.step("send", mailer.send_async, who) for who in PEOPLE))
         with ThreadPoolExecutor(1) as pool:
-            return list(pool.map(partial(job.step, "send", mailer.send), PEOPLE))
+            sent = [pool.submit(copy_context().run, job.step, "send", mailer.send, who) for who in PEOPLE]
+            return [one.result() for one in sent]
 
     async def program():
         await current_job().step("greet", greet)

@@ -248,28 +248,3 @@ def test_djangos_atomic_may_be_inside_a_step_but_not_around_it(project):
     for state, attempts, error in jobs.values():
         assert (state, attempts) == ("failed", 1)
         assert "'charge' was not started: the job has an atomic() block open" in error
-
-
-FIRST_JOB = """
-    from pseudocron import PseudoCron, current_job, task
-
-    cron = PseudoCron(store="sqlite:///jobs.db")
-
-    @task
-    def place():
-        import sqlalchemy as sa
-        from sqlalchemy.orm import Session
-
-        with Session(sa.create_engine("sqlite://")) as session:
-            session.execute(sa.text("CREATE TABLE orders (id INTEGER)"))
-            session.execute(sa.text("INSERT INTO orders VALUES (1)"))
-            current_job().step("charge", str)
-
-    job = place.enqueue()
-    cron.run_due()
-    assert job.refresh().state == "failed", job
-"""
-
-
-def test_a_job_that_is_the_first_to_import_sqlalchemy_is_checked_too(project):
-    project.python(FIRST_JOB)

@@ -120,7 +120,7 @@ def _move_job(change: Change, record: Record, data: JobData) -> None:
         return
     _upgrade(change, record, data)
     if record.lane.startswith(lanes.OLD_RUNNING):
-        # Its runner is dead, so a rescuer takes it from there.
+        # Only a dead runner's lane is moved. In the new lane, a rescuer finds the job and takes it back.
         lane = lanes.RUNNING + record.lane.removeprefix(lanes.OLD_RUNNING)
         change.put(record.key, lane, record.at, to_body(data))
     else:

@@ -81,9 +81,8 @@ class Task(Generic[Params, Result]):
         """
         merged = self._options | options
         if parents := apply_options(JobData(self.name, 0), merged):
-            merged["after"] = [
-                key.partition(":")[2] for key in parents
-            ]  # as a list: an iterator is now used up
+            # As a list, since an iterator is now used up.
+            merged["after"] = [key.partition(":")[2] for key in parents]
         return Task(self.function, self.name, self._arguments, merged)
 
     @overload

@@ -124,13 +124,13 @@ class Replay:
         for suffix in "", UNFINISHED:
             if own + suffix in stored:
                 return own + suffix
-            if step := stored.get(unowned + suffix):
-                # The hook had one callback then. If a deploy has renamed it, it is taken to be the first.
-                if callback == (
-                    step.only_callback if step.only_callback in self._labels else self._labels[0]
-                ):
-                    return unowned + suffix
+            if (step := stored.get(unowned + suffix)) and self._taker_of(step) == callback:
+                return unowned + suffix
         return ""
+
+    def _taker_of(self, step: StepData) -> str:
+        """For a step from when the hook had one callback. If that was renamed, it counts as the first."""
+        return step.only_callback if step.only_callback in self._labels else self._labels[0]
 
     def _take_if_approved(self, name: _Name) -> Use:
         turn, first = next(iter(name.unmatched.items()))

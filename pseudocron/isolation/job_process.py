@@ -136,14 +136,15 @@ class JobProcess:
                 sleep(_TICK)
             else:
                 orphaned = bool(select.select([self._parent], [], [], _TICK)[0])
-            # However soon its web worker goes, a new process has the newest code for one job.
+            # Its web worker may exit as soon as it has started us. We still run one job, or a site that
+            # recycles workers quickly would never run any.
             if (orphaned and (self._started or dispatcher.is_idle)) or os.getppid() != self._watchdog:
                 self._options.stop_claiming()
             attempt = self._current
             if attempt and self._must_stop(attempt):
                 if stopping is not attempt:
                     self._deadlines[0] = monotonic() + KILL_AFTER
-                # One tick later, since a job that checks, as an async one does, stops more gently by itself.
+                # Signal only at the second look. A job that checks, as an async one does, stops by itself.
                 if stopping is attempt and not attempt.stop_raised:
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
                 stopping = attempt

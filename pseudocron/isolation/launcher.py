@@ -97,7 +97,7 @@ class Launcher:
         if len(leases) == len(slots):
             return Division(here)
         free = [lease for lease in leases if lease.token not in snapshot.running]
-        # A warm process may be through a backlog of short jobs before another could load the app.
+        # While a process is warm and free, start no other: it may finish the backlog before that has loaded.
         if any(not lease.starting_in for lease in free) or not self._more_than(len(free), isolated):
             return Division(here, watch=True)
         return Division(here, partial(self._launch, pool, slots, queues))

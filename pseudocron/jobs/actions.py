@@ -213,7 +213,10 @@ _read_schedule_state = reader(_ScheduleState)
 
 
 def _rejoin_schedule(change: Change, key: str, data: JobData) -> None:
-    """List a run with its schedule, so that a pause or a deletion finds it. After one, it runs only once."""
+    """List a retried run with its schedule, so that pausing or deleting the schedule stops it.
+
+    If the schedule is paused or deleted already, the run gets one attempt.
+    """
     record = change.get(data.schedule_key)
     if record is None:
         data.next_tick = NO_RETRY

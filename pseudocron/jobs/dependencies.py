@@ -124,7 +124,7 @@ def note_deletion(transaction: Transaction, job_key: str, now: int) -> None:
 
 
 class _Release(Body):
-    """A parent that has dependants left to tell. They hear how it stands by then."""
+    """A parent whose dependants are still to be told. They are told its state at that later time."""
 
     parent: str
     deleted: bool
@@ -137,7 +137,8 @@ _read_release = reader(_Release)
 
 def _news_of(parent: Record | None, *, deleted: bool) -> ParentNews:
     if parent is None:
-        return "deleted" if deleted else "done"  # and pruned
+        # A parent that is gone with no note of a deletion has succeeded and been pruned.
+        return "deleted" if deleted else "done"
     state = lanes.state_of(parent.lane)
     if state == "done":
         return "done"
@@ -176,7 +177,9 @@ def _mark_parent(change: Change, key: str) -> tuple[ParentNews, bool]:
         return _news_of(None, deleted=change.get(deletion_key(key)) is not None), False
     if data := read_or_fail(change, parent):
         data.dependants = True
-        amend(change, parent, data)  # always a write, so that an end that did not see the edge is tried again
+        # Write even if nothing changes. If the parent is ending right now, that write has not seen the
+        # edge, and must conflict with ours.
+        amend(change, parent, data)
         if data.debounced and data.attempt_records and not data.wait:
             change.requeued_debounced.append(key)  # it may have failed before the newer job was committed
     return _news_of(parent, deleted=False), bool(data and data.doomed)
@@ -191,7 +194,8 @@ def tell_dependants(change: Change, news: dict[str, ParentNews]) -> bool:
         if change.is_unchanged(record.key):
             edge = read_edge(record.body)
             if news[edge.parent] == "done" and record.lane.startswith(lanes.SAW_FAILURE):
-                edges.append((edge, "retried"))  # it has yet to hear that
+                # The dependant last heard of a failure, so it must first hear of the retry.
+                edges.append((edge, "retried"))
             edges.append((edge, news[edge.parent]))
     _apply_news(change, edges)
     if len(records) < _CHUNK:
@@ -205,7 +209,7 @@ def tell_later(change: Change, news: dict[str, ParentNews]) -> None:
 
 
 def cancel_dependants(change: Change, parent: str) -> None:
-    """They keep their edges, so that they run in order if the whole chain is retried."""
+    """Cancel a parent's dependants. They keep their edges, so a retried chain still runs in order."""
     _store_releases(change, [_Release(parent, deleted=False, doomed=True)])
 
 
@@ -291,7 +295,8 @@ def _reopen(change: Change, edge: Edge, child: Record, data: JobData) -> None:
 
 def _count_parent(change: Change, edge: Edge, news: ParentNews, child: Record, data: JobData) -> None:
     if not data.blockers:
-        return  # it was let go on an earlier end of this parent
+        # The parent ended before, which released this job, and has since been retried.
+        return
     data.blockers -= 1
     if news != "done":
         data.failed_parents += 1

@@ -153,7 +153,8 @@ class Unblocker:
         depth = max([line.wanted for line in lines], default=0)
         while lines := [line for line in lines if line.wanted]:
             lines = self._unblock_best_lanes(lines, depth)
-            depth = min(depth * 4, _DEEPEST)  # this transaction has itself moved the first ones
+            # The read may have given only jobs that this transaction has moved already, so look deeper.
+            depth = min(depth * 4, _DEEPEST)
 
     def _unblock_best_lanes(self, lines: list[_Line], depth: int) -> list[_Line]:
         """One read for all the lines. Returns those that may have more to give."""
@@ -191,7 +192,8 @@ class Unblocker:
                 at = due_time(record, data, change.now)
                 move(change, "unblock", record, data, at)
                 if at > change.now:
-                    self._not_due.add(lane)  # it leads its lane later, and the turn goes to the next lane
+                    # This job is not due yet. It will be first of its lane then; for now, try the next lane.
+                    self._not_due.add(lane)
                     return
                 line.wanted -= 1
                 if limit.allowed:
@@ -228,9 +230,11 @@ class Limits:
     def block(self, record: Record, data: JobData, slot: str) -> None:
         limit = self.get(data.hook, slot)
         if data.slot == slot:
-            self._take_turn(limit, data)  # whatever fills the limit will unblock the next job
+            # It was first in line, and another job took the slot. That one unblocks the next as it ends.
+            self._take_turn(limit, data)
         elif data.slot and slot.startswith(RATE_SLOT):
-            # It keeps its place in line for its concurrency key, or all of that line would follow it here.
+            # It is first in line for its concurrency key. If we blocked it on the rate, the next job
+            # would be unblocked and blocked in turn, and so on. So it only waits for the rate.
             move(self._change, "requeue", record, data, limit.opens)
             return
         move(self._change, "block", record, data, record.at, slot=slot)
@@ -256,7 +260,7 @@ class Limits:
 
     def _take_turn(self, limit: Limit, data: JobData) -> None:
         data.slot, limit.unblocked = "", max(limit.unblocked - 1, 0)
-        # A bulk enqueue blocks jobs behind the first one of their key, which reports them here.
+        # A bulk enqueue blocks jobs without writing their limit, so the first of their key adds their lane.
         if limit.add_lane(data.queue, data.priority):
             self._vacancies[limit.hook, limit.slot] = limit.concurrency
 
@@ -294,7 +298,8 @@ class Limits:
     def _reopens_at(self, limit: Limit) -> int:
         if not limit.allowed:
             return FOREVER
-        if limit.unblocked:  # those jobs set the time as they start, unless they are held up
+        # The unblocked jobs set the real time as they start. This one is in case they never do.
+        if limit.unblocked:
             return self._change.now + limit.span
         return limit.opens
 
@@ -302,7 +307,8 @@ class Limits:
         change, key = self._change, limit_key(limit.hook, limit.slot)
         opens = limit.opens
         if limit.slot and not limit.policy:
-            return  # no job of this key has started yet, and the one just unblocked will report the rest
+            # No job of this key has started, so its limit is not known. The first to start will write it.
+            return
         if limit.blocked:
             lane = lanes.name(lanes.KEY_LIMITS, limit.hook, limit.policy)
             change.put(key, lane, self._reopens_at(limit), to_body(limit))
@@ -370,7 +376,7 @@ def _slot(option: str, key: str | Callable[..., object], text: str, spread: bool
 
 
 def mark_start(data: JobData, now: int) -> None:
-    """What a rescuer needs to know, should the runner die during this attempt."""
+    """Note that the attempt has started, which a rescuer must know if the runner dies during it."""
     data.started = now
     data.at_most_once = allowed_attempts(data) == 1
     data.started_as_suspect = data.suspect

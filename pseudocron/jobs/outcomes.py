@@ -230,7 +230,9 @@ def expire_some(change: Change) -> list[Record]:
         if record is None or not (data := read_or_fail(change, record)):
             continue
         if lanes.state_of(record.lane) != "waiting":
-            change.touch(record)  # should it go back to waiting, that move must see the time that we saw
+            # If the job is going back to waiting right now, that write must conflict with ours and
+            # look at its expiry again.
+            change.touch(record)
         elif has_expired(data, change.now):
             failed.append(finish(change, record, expired(change.now)))
         else:

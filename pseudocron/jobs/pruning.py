@@ -59,7 +59,8 @@ def prune_history(
         if not old:
             break
         if store.count([lanes.NEW_EDGES], 1):
-            settle_dependencies(site)  # or one of these may not know yet that others need it
+            # A parent learns of a new dependant only when its edge is linked, and must not be pruned before.
+            settle_dependencies(site)
         erased, needed = change_jobs(site, partial(_erase_history, old), old)
         if needed:
             kept += len(needed)

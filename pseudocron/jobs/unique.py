@@ -126,7 +126,7 @@ def debounce(change: Change, holder: Record, new: JobData, args: str) -> Record 
 
 
 def drop_superseded(change: Change, keys: list[str]) -> None:
-    """Of debounced jobs that wait for a retry: a newer job would have to wait through all of those."""
+    """Cancel each debounced job that waits for a retry while a newer one would have to wait behind it."""
     for record in filter(None, map(change.get, keys)):
         data = read_or_fail(change, record)
         if data and lanes.state_of(record.lane) == "waiting":

@@ -94,7 +94,7 @@ class Lease:
                 if record is None or is_dead(self._site, record, now):
                     transaction.delete(self._key or self._own_key)
                     self._put(transaction, key)
-                    # Also makes this more than a create, which a full Redis would refuse.
+                    # A full Redis refuses a write that only creates. With this update it accepts the lease.
                     status.report(transaction, "runner", now, kind=self._data.kind)
                     return key
             return ""

@@ -31,9 +31,7 @@ _PROCESS_WATCH = SECOND // 10  # between looks at whether isolated jobs need ano
 class Due(NamedTuple):
     now: int
     due_lanes: list[DueLane]
-    writes: list[
-        Callable[[], object]
-    ]  # what is due that is not a job, such as ticks and expiries; one chunk each
+    writes: list[Callable[[], object]]  # one chunk each of what else is due, such as ticks and expiries
     later: int  # the next due time or lease expiry
     runners: list[Record]  # the leases of live runners, if they were read
 

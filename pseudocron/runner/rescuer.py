@@ -69,7 +69,7 @@ def _corrected(site: Site, record: Record, now: int) -> Record | None:
     """The lease as it should be, if the clock may have stepped since it was renewed."""
     lease = read_lease(record.body)
     if record.at <= now and is_in_doubt(site, lease):
-        # Its owner renews by a clock that does not step, so this is time enough if it is at work.
+        # A live runner renews three times in each ttl by its monotonic clock, so half a ttl is enough.
         lease.extended = True
         ttl = lease.ttl or int(site.settings.lock_ttl * SECOND)
         return Record(record.key, record.lane, now + ttl // 2, to_body(lease))
@@ -85,7 +85,10 @@ def _correct(site: Site, keys: list[str], transaction: Transaction) -> None:
 
 
 def _touch(keys: list[str], transaction: Transaction) -> None:
-    """A locked store can still be read, so only a write shows whether it kept these from renewing."""
+    """Rewrite these leases unchanged.
+
+    A locked store can still be read, so only a write shows whether a lock kept their runners from renewing.
+    """
     for record in filter(None, map(transaction.get, keys)):
         transaction.touch(record)
 

@@ -134,7 +134,8 @@ class Runner:
         lockless = self._kind == "worker" or options.only is not None
         if lease.acquire(() if lockless else self._services.poller.lock_keys(options.queues)):
             return lease
-        # The lock's owner may be frozen. A rescue gives its lease an end, even if the clock has stepped.
+        # The lock's owner may be frozen, and after a step of the clock its lease might never end. A rescue
+        # corrects such a lease.
         self._services.rescuer.rescue(Snapshot(site))
         return None
 

@@ -228,10 +228,12 @@ def _make_way(change: Change, schedule: Schedule, new: JobData, *, is_tick: bool
         if change.store.count([record.lane], KEPT_FAILURES + 1) > KEPT_FAILURES:
             _end(change, "discard", record, old, _REPLACED)
         return True
-    if not old.next_tick:  # a person has retried or approved it, so it is theirs
+    # A person has retried or approved it, so a tick never cancels it.
+    if not old.next_tick:
         return record.lane.startswith(lanes.DELAYED) and record.at > change.now
     if state == "waiting" and (old.hook, old.queue) != (new.hook, new.queue):
-        _end(change, "cancel", record, old, _REPLACED)  # perhaps nothing will ever take it
+        # A deploy has changed its hook or queue, so no runner may be left that takes the old run.
+        _end(change, "cancel", record, old, _REPLACED)
         return True
     if state == "waiting" and old.attempt_records and not old.interruptions and not old.wait:
         failures = change.store.count([lanes.name(lanes.FAILED, old.hook)], KEPT_FAILURES)

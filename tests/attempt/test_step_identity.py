@@ -1,9 +1,9 @@
 """A step is its name and its arguments: it returns its own result, and never repeats once it has finished."""
 
-from contextvars import copy_context
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal

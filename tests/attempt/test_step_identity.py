@@ -357,7 +357,7 @@ def test_so_are_those_that_it_took_side_by_side(async_flow, how):
         await async_flow.step("send", mailer.send, "ann")
 
     job = async_flow.resume(async_flow.run(program), 60)
-    assert (job.state, mailer.sent) == ("done", [*PEOPLE, "ann"])
+    assert (job.state, sorted(mailer.sent)) == ("done", ["ann", *PEOPLE])
 
 
 def test_a_step_may_sleep_and_take_a_step_of_its_own_name(sync_flow):

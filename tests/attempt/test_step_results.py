@@ -111,7 +111,7 @@ def test_the_dashboard_and_the_command_show_jobs_in_results(sqlite_address):
     job = parent.enqueue()
     cron.run_due()
     (queued,) = cron.find_jobs(name="child")
-    page = Visitor(app).sign_in(cron).open(f"jobs/{job.id}")
+    page = Visitor(app).sign_in(cron).open(f"job?id={job.id}")
     shown = app.test_cli_runner().invoke(args=["cron", "task", "show", job.id])
     assert (page.status, shown.exit_code) == (200, 0)
     for text in page.html, shown.output:

@@ -53,6 +53,7 @@ def test_jobs_live_as_the_model_says(kind, tmp_path):
 RARE_STEPS = [
     ("enqueue_beside_a_retried_dependant", TASKS[0]),
     ("prune_behind_needed_jobs",),
+    ("work_for_a_while", 10, [True, False], "raise"),
     ("cut_off", 5, []),
     ("cut_off", 5, [True, False]),
     *(("change_a_steps_argument", [fails], "raise", "approve") for fails in (False, True)),
@@ -73,7 +74,7 @@ def test_steps_that_a_short_search_may_miss(step, tmp_path):
         machine.first_deploy({name: {} for name in [*TASKS, DECLARED, EVENT, SCHEDULED]}, declare=True)
         machine.add_or_delete_event()
         machine.change_task_schedule([60])
-        if rule in ("cut_off", "change_a_steps_argument"):
+        if rule in ("work_for_a_while", "cut_off", "change_a_steps_argument"):
             machine.enqueue(TASKS[0], "a", {}, {}, [])
         getattr(machine, rule)(*args)
         machine.agrees_with_the_model()

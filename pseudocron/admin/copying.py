@@ -16,7 +16,7 @@ from itertools import islice
 import msgspec
 
 from pseudocron import migration
-from pseudocron.jobs import actions, attachments, dependencies, status, steps, unique
+from pseudocron.jobs import attachments, dependencies, status, steps, unique
 from pseudocron.jobs.changes import change_jobs
 from pseudocron.jobs.outcomes import Outcome, finish
 from pseudocron.jobs.pruning import settle_dependencies
@@ -24,7 +24,7 @@ from pseudocron.jobs.snapshot import Snapshot, read_lease
 from pseudocron.jobs.transitions import Change, waiting_lane
 from pseudocron.model import lanes
 from pseudocron.model.errors import InvalidInput, StoreError, WrongState
-from pseudocron.model.job import KEY, JobData, attempt_keys, read_job
+from pseudocron.model.job import KEY, JobData, attempt_keys, decision_keys, read_job
 from pseudocron.model.record import SECOND, Record, digest, new_id, new_rev, to_body
 from pseudocron.runtime import Runtime
 from pseudocron.schedules import schedule
@@ -276,7 +276,7 @@ def _job_data(record: Record) -> JobData:
 
 
 def _own_keys(record: Record, data: JobData) -> list[str]:
-    keys = attempt_keys(record.key, data) + actions.decision_keys(record.key, data)
+    keys = attempt_keys(record.key, data) + decision_keys(record.key, data)
     if data.unique:
         keys.append(unique.tag_key(record.key))
     return (

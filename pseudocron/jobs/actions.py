@@ -13,13 +13,21 @@ from pseudocron.jobs.outcomes import read_or_fail
 from pseudocron.jobs.transitions import Change, amend, check, move
 from pseudocron.model import lanes
 from pseudocron.model.errors import JobNotFound, WrongState
-from pseudocron.model.job import NO_RETRY, JobData, attempt_key, job_id, read_attempt, storable
+from pseudocron.model.job import (
+    KEPT_DECISIONS,
+    NO_RETRY,
+    JobData,
+    attempt_key,
+    decision_key,
+    decision_keys,
+    job_id,
+    read_attempt,
+    storable,
+)
 from pseudocron.model.record import Body, Record, digest, new_id, reader, to_body
 from pseudocron.site import signals
 from pseudocron.site.site import Site
 from pseudocron.stores.transaction import Transaction
-
-KEPT_DECISIONS = 100  # per job
 
 PAST = {
     "retry": "retried",
@@ -50,17 +58,9 @@ class Decision(Body):
 _read = reader(Decision)
 
 
-def _key(job_key: str, index: int) -> str:
-    return f"decision:{job_id(job_key)}:{index % KEPT_DECISIONS}"
-
-
-def decision_keys(job_key: str, data: JobData) -> list[str]:
-    return [_key(job_key, index) for index in range(max(0, data.decisions - KEPT_DECISIONS), data.decisions)]
-
-
 def _add_decision(transaction: Transaction, job_key: str, data: JobData, decision: Decision) -> None:
     """Store a decision that `data.decisions` already counts."""
-    key = _key(job_key, data.decisions - 1)
+    key = decision_key(job_key, data.decisions - 1)
     if data.decisions > KEPT_DECISIONS:
         transaction.get(key)  # it replaces the oldest one
     transaction.put(key, lanes.KEPT, decision.at, to_body(decision))

@@ -8,11 +8,11 @@ from itertools import count
 
 import msgspec
 
-from pseudocron.jobs import actions, attachments, dependencies, steps, unique
+from pseudocron.jobs import attachments, dependencies, steps, unique
 from pseudocron.jobs.changes import change_jobs
 from pseudocron.jobs.transitions import Change
 from pseudocron.model import lanes
-from pseudocron.model.job import JobData, attempt_keys, read_job
+from pseudocron.model.job import JobData, attempt_keys, decision_keys, read_job
 from pseudocron.model.record import SECOND, Record
 from pseudocron.site.site import Site
 from pseudocron.stores.protocol import Position
@@ -119,7 +119,7 @@ def erase(change: Change, jobs: list[tuple[Record, JobData]], *, keep_unique_for
         if data.attempt_records:
             keys += attempt_keys(record.key, data)
         if data.decisions:
-            keys += actions.decision_keys(record.key, data)
+            keys += decision_keys(record.key, data)
         if data.unique:
             keys.append(unique.tag_key(record.key))
             related.append(unique.key_of(data))

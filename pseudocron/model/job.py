@@ -10,6 +10,7 @@ TASK_PREFIX = "my_execute_task_"
 KEY = "job:"
 MAX_ERROR = 16_000  # characters of error text or traceback that are kept
 KEPT_ATTEMPTS = 100  # per job, so that one that retries for ever stays bounded
+KEPT_DECISIONS = 100  # the same, for retries, approvals and so on
 NO_RETRY = 1  # as a run's `next_tick`: a time that has always passed
 
 OutcomeKind = Literal[
@@ -138,6 +139,15 @@ def attempt_key(key: str, index: int) -> str:
 def attempt_keys(key: str, data: JobData) -> list[str]:
     count = data.attempt_records
     return [attempt_key(key, index) for index in range(max(0, count - KEPT_ATTEMPTS), count)]
+
+
+def decision_key(key: str, index: int) -> str:
+    return f"decision:{job_id(key)}:{index % KEPT_DECISIONS}"
+
+
+def decision_keys(key: str, data: JobData) -> list[str]:
+    count = data.decisions
+    return [decision_key(key, index) for index in range(max(0, count - KEPT_DECISIONS), count)]
 
 
 def storable(text: str, limit: int = MAX_ERROR) -> str:

@@ -33,6 +33,7 @@ Key = str | int | UUID
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
+Returned = TypeVar("Returned", covariant=True)  # pyright gives an async function a subtype of Coroutine
 Awaited = TypeVar("Awaited")  # what an async task returns, which is its job's result
 
 
@@ -43,11 +44,11 @@ class TaskOptions(PolicyOptions, total=False):
     """The priority of its jobs, from -1,000,000 to 1,000,000. Lower runs first. 0 by default."""
 
 
-class Task(Generic[Params, Result]):
+class Task(Generic[Params, Returned]):
     """A function that `@task` has registered. Call it to run it now, or `enqueue` it to run as a job."""
 
     def __init__(
-        self, function: Callable[Params, Result], name: str, arguments: Arguments, options: JobOptions
+        self, function: Callable[Params, Returned], name: str, arguments: Arguments, options: JobOptions
     ) -> None:
         functools.update_wrapper(self, function)
         self.function = function
@@ -57,7 +58,7 @@ class Task(Generic[Params, Result]):
         self._arguments = arguments
         self._options = options
 
-    def __call__(self, *args: Params.args, **kwargs: Params.kwargs) -> Result:
+    def __call__(self, *args: Params.args, **kwargs: Params.kwargs) -> Returned:
         """Run the function now, with no job."""
         return self.function(*args, **kwargs)
 
@@ -74,7 +75,7 @@ class Task(Generic[Params, Result]):
         is_original = isinstance(named, Task) and named.function is self.function
         return _unpickle, (named if is_original else self.function, self.name, self._options)
 
-    def using(self, **options: Unpack[JobOptions]) -> "Task[Params, Result]":
+    def using(self, **options: Unpack[JobOptions]) -> "Task[Params, Returned]":
         """The same task with these options for its jobs, as in `send.using(delay=60).enqueue(...)`.
 
         Raises `InvalidInput` for an unknown or malformed option.
@@ -90,7 +91,7 @@ class Task(Generic[Params, Result]):
         self: "Task[Params, Coroutine[Any, Any, Awaited]]", /, *args: Params.args, **kwargs: Params.kwargs
     ) -> Job[Awaited]: ...
     @overload
-    def enqueue(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Job[Result]: ...
+    def enqueue(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Job[Returned]: ...
     def enqueue(self, /, *args: Any, **kwargs: Any) -> Job[Any]:
         """Store a job that will call the function with these arguments, and return it.
 
@@ -105,7 +106,7 @@ class Task(Generic[Params, Result]):
         self: "Task[Params, Coroutine[Any, Any, Awaited]]", many_kwargs: Iterable[Mapping[str, Any]]
     ) -> list[Job[Awaited]]: ...
     @overload
-    def enqueue_many(self, many_kwargs: Iterable[Mapping[str, Any]]) -> list[Job[Result]]: ...
+    def enqueue_many(self, many_kwargs: Iterable[Mapping[str, Any]]) -> list[Job[Returned]]: ...
     def enqueue_many(self, many_kwargs: Iterable[Mapping[str, Any]]) -> list[Job[Any]]:
         """Store one job for each mapping of keyword arguments, all or none, in one write.
 
@@ -141,7 +142,7 @@ class Task(Generic[Params, Result]):
         self: "Task[Params, Coroutine[Any, Any, Awaited]]", /, *args: Params.args, **kwargs: Params.kwargs
     ) -> Job[Awaited]: ...
     @overload
-    async def aenqueue(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Job[Result]: ...
+    async def aenqueue(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Job[Returned]: ...
     async def aenqueue(self, /, *args: Any, **kwargs: Any) -> Job[Any]:
         """`enqueue`, without blocking the event loop. Its session may be an `AsyncSession`."""
         return await enqueue_in_thread(
@@ -153,7 +154,7 @@ class Task(Generic[Params, Result]):
         self: "Task[Params, Coroutine[Any, Any, Awaited]]", many_kwargs: Iterable[Mapping[str, Any]]
     ) -> list[Job[Awaited]]: ...
     @overload
-    async def aenqueue_many(self, many_kwargs: Iterable[Mapping[str, Any]]) -> list[Job[Result]]: ...
+    async def aenqueue_many(self, many_kwargs: Iterable[Mapping[str, Any]]) -> list[Job[Returned]]: ...
     async def aenqueue_many(self, many_kwargs: Iterable[Mapping[str, Any]]) -> list[Job[Any]]:
         """`enqueue_many`, without blocking the event loop."""
         return await enqueue_in_thread(
@@ -163,7 +164,7 @@ class Task(Generic[Params, Result]):
     aschedule = twin(schedule)
     aunschedule = twin(unschedule)
 
-    def _with(self, session: Any) -> "Task[Params, Result]":
+    def _with(self, session: Any) -> "Task[Params, Returned]":
         return self.using(**session) if session else self
 
     def _checked(self, kwargs: object) -> dict[str, Any]:

@@ -308,6 +308,8 @@ def _compare(given: Any, arrived: Any) -> None:
     """Raises where the two differ. Unlike `==` it gives the place, and sees which fields were set."""
     parts: Iterable[tuple[str, Any, Any]] = ()
     if _has_fields(given):
+        if is_row_class(type(given)):
+            raise Mismatch(IS_ROW)
         if _class_of(type(given)) is not _class_of(type(arrived)):
             raise Mismatch(f"would arrive as {type(arrived).__name__}, not {type(given).__name__}")
         if getattr(given, "__pydantic_private__", None) != getattr(arrived, "__pydantic_private__", None):

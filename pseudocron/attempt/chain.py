@@ -179,9 +179,11 @@ def _keep(attempt: RunningAttempt, value: object) -> None:
 
 
 async def _with_its_steps(attempt: RunningAttempt, pending: Awaitable[Any]) -> Any:
+    attempt.task = asyncio.current_task()
     try:
         return await pending
     finally:
+        attempt.task = None
         if attempt.steps:
             await attempt.steps.cancel_those_under_way()
 

@@ -19,6 +19,7 @@ from pseudocron.model.job import JobData, Progress, job_id, read_job
 from pseudocron.model.policy import Policy
 from pseudocron.model.record import SECOND, Record
 from pseudocron.site.site import Site
+from pseudocron.util.coroutines import uncancelled
 
 Result = TypeVar("Result")
 Edit = Callable[[Change, JobData], None]  # a change to a running job, as part of a runner's write
@@ -111,27 +112,13 @@ class JobLoop:
 
     async def off_loop_uncancelled(self, call: Callable[..., Result], *args: Any) -> Result:
         """The same, but as with a plain call, a cancellation arrives only at the caller's next await."""
-        future, cancellation = self._submit(call, *args), None
-        while not future.done():
-            try:
-                await asyncio.wait([future])
-            except asyncio.CancelledError as error:
-                cancellation = error
-        if cancellation and (task := asyncio.current_task()):
-            task.get_loop().call_soon(_cancel_again, task, cancellation)
-        return future.result()
+        return await uncancelled(self._submit(call, *args))
 
     def _submit(self, call: Callable[..., Result], *args: Any) -> "asyncio.Future[Result]":
         return asyncio.wrap_future(self._store_threads.submit(copy_context().run, call, *args))
 
     def close(self) -> None:
         self._store_threads.shutdown(wait=False)
-
-
-def _cancel_again(task: "asyncio.Task[Any]", cancellation: asyncio.CancelledError) -> None:
-    if task.cancelling():  # or else the task has left the `timeout` block, which withdrew its request
-        task.uncancel()
-        task.cancel(*cancellation.args)
 
 
 class Holder(Protocol):
@@ -168,6 +155,7 @@ class RunningAttempt(msgspec.Struct, eq=False):
     started: int  # by the site's clock
     began: float  # the same moment by time.monotonic
     loop: JobLoop | None = None  # while the handler runs on a loop that others share
+    task: "asyncio.Task[Any] | None" = None  # in which an async handler runs
     callback: str = ""  # the label of the hook's callback that is running
     passed: tuple[str, ...] = ()  # and of those that have succeeded in this attempt
     result: object = None  # the last one that was not None

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from datetime import datetime
 from functools import cached_property
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast, overload
 
 import msgspec
 
@@ -129,17 +129,26 @@ class CurrentJob(Job[Any]):
         """
         return cast(Result, self._steps.take(check_name(name, "a step's name"), function, args, kwargs))
 
+    @overload
     async def astep(
         self,
         name: str,
-        function: Callable[Params, Awaitable[Result] | Result],
+        function: Callable[Params, Awaitable[Result]],
         /,
         *args: Params.args,
         **kwargs: Params.kwargs,
-    ) -> Result:
-        """`step` for an async job whose function is not itself `async def`, such as a lambda."""
+    ) -> Result: ...
+    @overload
+    async def astep(
+        self, name: str, function: Callable[Params, Result], /, *args: Params.args, **kwargs: Params.kwargs
+    ) -> Result: ...
+    async def astep(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`step` for an async job whose function is not itself `async def`, such as a lambda.
+
+        The function runs on the event loop. For one that blocks: `astep(name, asyncio.to_thread, function)`.
+        """
         name = check_name(name, "a step's name")
-        return cast(Result, await self._steps.take_async(name, function, args, kwargs))
+        return await self._steps.take_async(name, function, args, kwargs)
 
     def sleep(self, name: str, span: Span) -> None:
         """Give up the thread for `span` (seconds or a timedelta), at no cost in attempts.

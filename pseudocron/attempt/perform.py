@@ -15,7 +15,7 @@ from pseudocron.attempt.claim import RunningAttempt
 from pseudocron.attempt.steps import Steps
 from pseudocron.context import running
 from pseudocron.jobs.limits import mark_start
-from pseudocron.jobs.outcomes import Outcome, allowed_attempts, may_run_at
+from pseudocron.jobs.outcomes import Outcome, allowed_attempts, cut_off, may_run_at
 from pseudocron.model.checks import to_span
 from pseudocron.model.errors import (
     STEERING,
@@ -146,7 +146,9 @@ def _decide_on_retry(attempt: RunningAttempt, error: BaseException, outcome: Out
     if attempt.holder.shutting_down and not isinstance(error, STEERING):
         # The shutdown may be the cause: its signal reaches subprocesses too, and the app closes its pools.
         outcome.kind, outcome.error = "interrupted", f"Raised during a shutdown: {outcome.error}"
-        level, then = logging.WARNING, "not counted, since this process is stopping"
+        if not attempt.holder.is_job_process:
+            outcome.cut_off, outcome.wait = True, cut_off(claim.data, attempt.started, attempt.now()).wait
+        level, then = logging.WARNING, "counted as an interruption, since this process is stopping"
     else:
         if _may_retry(attempt.chain.policy, error) and number < allowed_attempts(claim.data):
             outcome.wait = _wait_before_retry(attempt, None)

@@ -193,6 +193,8 @@ class Replay:
 
     def take_unsaved(self, finished: Use | None = None) -> list[StepData]:
         """The records of unfinished uses that the next write must include."""
+        if not self._unsaved and finished is None:
+            return []
         with self._lock:
             uses = dict(self._unsaved)
             self._unsaved.clear()

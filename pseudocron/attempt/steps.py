@@ -7,8 +7,9 @@ import asyncio
 import inspect
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NoReturn, TypeVar
@@ -18,6 +19,7 @@ from pseudocron.args.results import result_converter
 from pseudocron.attempt.calls import NO_CALL, Call, Surroundings, describe
 from pseudocron.attempt.claim import Edit, RunningAttempt
 from pseudocron.attempt.failures import Rebuilder, is_clean_exit
+from pseudocron.attempt.order import StoredOrder
 from pseudocron.attempt.replay import Replay, Use
 from pseudocron.context import running
 from pseudocron.jobs import steps
@@ -75,6 +77,8 @@ class Steps:
         self._loading = threading.Lock()
         self._unread: dict[str, int] = {}  # the sizes of stored results by key, in the order of finishing
         self._results: dict[str, str] = {}
+        self._positions: dict[str, int] = {}  # of the stored steps, by key
+        self._orders: dict[asyncio.AbstractEventLoop, StoredOrder] = defaultdict(StoredOrder)
         self._rebuilder = Rebuilder()
         self._surroundings: dict[str, Surroundings] = {}  # by callback
         self._under_way = 0
@@ -173,6 +177,7 @@ class Steps:
                 self._unread = {
                     key: step.size or _UNKNOWN_SIZE for key, step in stored if not step.unfinished
                 }
+                self._positions = {record.key: record.at for record, _ in found}
                 self._replay = Replay(key, stored, self._claim.data.approved_steps, self._labels or [""])
             return self._replay
 
@@ -287,9 +292,13 @@ class Steps:
             except asyncio.CancelledError as error:
                 self.load().note_cancellation(use, error)
                 raise
-        if use.key in self._unread:
-            await self._attempt.off_loop(self._read_results, use.key)
-        return self._give_stored(use, converter)
+        # The step did end, so a time-out must not hide that now.
+        loop, is_alone = self._attempt.loop, asyncio.current_task() is self._attempt.task
+        order = self._orders[asyncio.get_running_loop()]
+        async with nullcontext() if is_alone else order.turn(self._positions[use.key]):
+            if loop and use.key in self._unread:
+                await loop.off_loop_uncancelled(self._read_results, use.key)
+            return self._give_stored(use, converter)
 
     def _stored_result(self, key: str) -> str:
         if key not in self._results:
@@ -337,7 +346,10 @@ class Steps:
 
     def _before_work(self) -> None:
         attempt = self._attempt
-        if time.monotonic() > self._claim.read_at + _CURRENT:
+        # After a crash in this step, the next attempt must come here by the same path.
+        if failures := self.load().take_unsaved():
+            self._checkpoint(failures)
+        elif time.monotonic() > self._claim.read_at + _CURRENT:
             self._patiently(partial(attempt.holder.refresh, self._claim))
         attempt.raise_if_stopped()
         if not self._under_way:
@@ -425,14 +437,22 @@ class Steps:
     def _store(self, use: Use, payload: str, also: Edit | None = None) -> None:
         if use.step.args == NO_CALL.digest and self._attempt.site.store.locked_by_caller():
             self._refuse_open_transaction(use, "is over, but was not stored")  # the write would wait for us
-        claim, unfinished = self._claim, self.load().take_unsaved(use)
+
+        def add(change: Change, data: JobData) -> None:
+            steps.add(change, self._claim.record.key, data, use.step, payload)
+            if also:
+                also(change, data)
+
+        self._checkpoint(self.load().take_unsaved(use), add)
+
+    def _checkpoint(self, unfinished: list[StepData], then: Edit | None = None) -> None:
+        claim = self._claim
 
         def edit(change: Change, data: JobData) -> None:
             if unfinished:
                 steps.save_unfinished(change, claim.record.key, data, unfinished)
-            steps.add(change, claim.record.key, data, use.step, payload)
-            if also:
-                also(change, data)
+            if then:
+                then(change, data)
 
         self._patiently(partial(self._attempt.holder.checkpoint, claim, edit))
         if isinstance(claim.stop, LeaseLost):

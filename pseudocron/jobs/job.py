@@ -16,7 +16,7 @@ from pseudocron.jobs.outcomes import allowed_attempts
 from pseudocron.model import lanes
 from pseudocron.model.checks import Span, check_name, to_datetime, to_span
 from pseudocron.model.errors import InvalidInput, JobNotFound
-from pseudocron.model.job import KEY, JobData, State, attempt_keys, read_attempt, read_job
+from pseudocron.model.job import KEY, JobData, OutcomeKind, State, attempt_keys, read_attempt, read_job
 from pseudocron.model.policy import UNLIMITED
 from pseudocron.model.record import FOREVER, SECOND, Record, new_id
 from pseudocron.site.registry import registry
@@ -68,7 +68,7 @@ class Attempt(NamedTuple):
     """When it started, in UTC. None if that was never recorded, as when its runner died at once."""
     ended_at: datetime
     """When it ended, in UTC."""
-    outcome: str
+    outcome: OutcomeKind
     """How it ended.
 
     One of "done", "error", "retry", "review", "suspended" (to sleep or wait), "cancelled", "expired",

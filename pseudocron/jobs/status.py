@@ -7,6 +7,7 @@ import msgspec
 
 from pseudocron.model import lanes
 from pseudocron.model.job import TASK_PREFIX
+from pseudocron.model.policy import FREE_CUT_OFFS
 from pseudocron.model.record import SECOND, Body, reader, to_body
 from pseudocron.site.site import Site
 from pseudocron.stores.protocol import Store
@@ -76,6 +77,9 @@ def _write_note(site: Site, kind: Kind, hook: str, reason: str) -> None:
 
 
 def note_cut_off(site: Site, job_id: str, hook: str, times: int) -> None:
+    """Says nothing until the job has used up its free cut-offs."""
+    if times < FREE_CUT_OFFS:
+        return
     message = (
         "Shutdowns have cut off job %s (%s) %d times in a row, and each further one spends an attempt. "
         "Give its task isolate=True, or split its work into steps"

@@ -11,6 +11,7 @@ from blinker import NamedSignal
 
 from pseudocron.attempt.claim import Claim
 from pseudocron.context import chosen, running, runtime_in_use
+from pseudocron.jobs import status
 from pseudocron.jobs.job import Job
 from pseudocron.jobs.pruning import Pruner
 from pseudocron.model import lanes
@@ -46,6 +47,8 @@ class Reporter:
                 site.log(logging.WARNING, message, claim.id, data.name, job=claim.log_fields)
             if not stored or data.holds or data.dependants or not stored.lane.startswith(lanes.DONE):
                 made_work = True  # a job went back, a limit has room again, or a dependant or a retry waits
+                if stored and outcome and outcome.cut_off:
+                    status.note_cut_off(site, claim.id, data.hook, data.cut_offs + 1)
         self.pruner.history_grew(len(recorded))
         if made_work:
             site.notifier.notify()

@@ -11,7 +11,6 @@ from pseudocron.jobs.job import Job
 from pseudocron.jobs.outcomes import Outcome, cut_off, timed_out
 from pseudocron.model import lanes
 from pseudocron.model.errors import Fail, JobTimedOut, StoreError
-from pseudocron.model.policy import FREE_CUT_OFFS
 from pseudocron.runner.completer import Completer
 from pseudocron.runner.executors import Executors
 from pseudocron.runner.lease import Lease
@@ -130,9 +129,8 @@ class Upkeep:
         jobs = completer.finish_all(outcomes)
         site.log(logging.WARNING, "Shutting down; handed back %d running job(s)", len(jobs))
         for claim, job in jobs.items():
-            outcome, times = outcomes[claim], claim.data.cut_offs + 1
-            if outcome.cut_off and times >= FREE_CUT_OFFS:
-                status.note_cut_off(site, claim.id, claim.data.hook, times)
+            if (outcome := outcomes[claim]).cut_off:
+                status.note_cut_off(site, claim.id, claim.data.hook, claim.data.cut_offs + 1)
             error = (outcome.raised or JobTimedOut(outcome.error)) if outcome.kind == "error" else None
             self._reporter.signals.announce(job, error)
         site.notifier.notify()

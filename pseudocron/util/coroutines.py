@@ -130,3 +130,22 @@ def named_after(function: Callable[..., Any], call: Result) -> Result:
     named.__name__ = f"a{function.__name__}"
     named.__qualname__ = function.__qualname__.removesuffix(function.__name__) + named.__name__
     return call
+
+
+async def uncancelled(future: "asyncio.Future[Result]") -> Result:
+    """Wait for the future. As with a plain call, a cancellation arrives only at the caller's next await."""
+    cancellation = None
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation and (task := asyncio.current_task()):
+        task.get_loop().call_soon(_cancel_again, task, cancellation)
+    return future.result()
+
+
+def _cancel_again(task: "asyncio.Task[Any]", cancellation: asyncio.CancelledError) -> None:
+    if task.cancelling():  # or else the task has left the `timeout` block, which withdrew its request
+        task.uncancel()
+        task.cancel(*cancellation.args)

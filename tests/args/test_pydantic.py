@@ -195,6 +195,9 @@ def seen():
     ("value", "message"),
     [
         (NoteRow(id=1), "value is a database row"),
+        (holding(NoteRow, NoteRow(id=1)), "value.it is a database row"),
+        (holding(list[NoteRow], [NoteRow(id=1)]), "value.it[0] is a database row"),
+        (holding(Any, {"a": NoteRow(id=1)}), "is a database row"),
         (seen(), "private attributes"),
         (holding(Square, Cube(side=1)), "value.it would arrive as Square, not Cube"),
         (holding(Any, SecretStr("hunter2")), "value.it would arrive changed"),

@@ -10,6 +10,7 @@ import pydantic
 import pytest
 
 from pseudocron import Fail, NeedsReview, Retry, current_job, task
+from pseudocron.jobs import steps
 
 
 class Declined(Exception):
@@ -58,6 +59,23 @@ def test_a_caught_failure_is_raised_again_after_a_pause(flow, pause):
     job = flow.run(program).send("go")
     flow.resume(job.approve() if pause == "review" else job, 60)
     assert (job.result, shop.calls) == ("invoice", ["card", "invoice"])
+
+
+def test_a_caught_failure_is_stored_before_the_next_step_starts(flow):
+    """The process may be killed in that step, and then writes nothing more."""
+    shop = Shop(card=[Declined(51)])
+
+    def invoice():
+        job = current_job()
+        found = steps.stored(flow.cron.runtime.store, f"job:{job.id}", results=False)
+        return [step.name for _, step in found if step.error]
+
+    async def program():
+        with suppress(Declined):
+            await flow.step("card", shop.do, "card")
+        return await flow.step("invoice", invoice)
+
+    assert flow.run(program).result == ["card"]
 
 
 def test_a_failure_is_stored_on_each_store_by_a_sleep_alone(cron, clock):

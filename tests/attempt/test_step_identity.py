@@ -362,6 +362,29 @@ def test_so_are_those_that_it_took_side_by_side(async_flow, how):
     assert (job.state, sorted(mailer.sent)) == ("done", ["ann", *PEOPLE])
 
 
+@pytest.mark.parametrize("winner", ["a", "b", "c"])
+@pytest.mark.parametrize("wrap", [lambda step: step, partial(asyncio.wait_for, timeout=30)])
+def test_a_race_has_the_same_winner_in_a_replay(async_flow, winner, wrap):
+    decided, winners = asyncio.Event(), []
+
+    async def quote(who):
+        if who != winner:
+            await decided.wait()
+        return who
+
+    async def program():
+        job = current_job()
+        tasks = [asyncio.ensure_future(wrap(job.step(f"quote {who}", quote, who))) for who in "abc"]
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        winners.append([task.result() for task in done])
+        decided.set()
+        await asyncio.gather(*tasks)
+        await async_flow.sleep()
+
+    job = async_flow.resume(async_flow.run(program), 60)
+    assert (job.state, winners) == ("done", [[winner], [winner]])
+
+
 def test_a_step_may_sleep_and_take_a_step_of_its_own_name(sync_flow):
     calls = []
 

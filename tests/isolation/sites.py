@@ -3,8 +3,8 @@
 import os
 from http.client import HTTPException
 
-from tests.servers.sites import fetch
 from tests.support.waiting import wait_for
+from tests.web.sites import fetch
 
 TASKS = """
 import asyncio, ctypes, mmap, os, re, resource, signal, socket, subprocess, sys, threading, time

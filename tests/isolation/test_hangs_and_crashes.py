@@ -7,9 +7,9 @@ import signal
 import pytest
 
 from tests.isolation.sites import APP, command, doctor, gunicorn, outcomes, result, visiting
-from tests.servers.sites import fetch, serve, uwsgi
 from tests.support.processes import job_processes, processes
 from tests.support.waiting import wait_for
+from tests.web.sites import fetch, serve, uwsgi
 
 
 def test_a_limit_or_a_cancel_raises_and_then_kills_even_with_the_web_worker_gone(project, add):

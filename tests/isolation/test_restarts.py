@@ -6,9 +6,9 @@ import signal
 import pytest
 
 from tests.isolation.sites import APP, TASKS, doctor, gunicorn, outcomes, result, visiting
-from tests.servers.sites import fetch, serve
 from tests.support.processes import children, job_processes, processes
 from tests.support.waiting import wait_for
+from tests.web.sites import fetch, serve
 
 
 def test_a_long_job_moves_to_a_process_when_its_worker_is_recycled(project, add):

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from tests.isolation.sites import APP, WEB, doctor, gunicorn, result
-from tests.servers.sites import fetch, serve
 from tests.support.needs import program
 from tests.support.waiting import wait_for
+from tests.web.sites import fetch, serve
 
 GUNICORN = "python -m gunicorn --bind 127.0.0.1:{port}"
 UWSGI = "uwsgi --master --enable-threads --need-app --http-socket 127.0.0.1:{port}"
@@ -115,3 +115,13 @@ def test_an_inline_host_runs_an_isolated_job_in_the_request(project, add):
     server = gunicorn(project, PSEUDOCRON_TRIGGER="inline")
     assert result(job)["pid"] == int(server.request()[1])
     assert "inside requests" in doctor(project)
+
+
+@pytest.mark.parametrize("words", ["", "-c python:named", "hidden"])
+def test_gunicorn_may_get_the_app_from_its_config_or_from_a_bare_module(project, add, words):
+    project.write("factory.py", WEB)
+    project.write("hidden.py", "import factory\napplication = factory.create_app().wsgi_app")
+    project.write("named.py" if words else "gunicorn.conf.py", "wsgi_app = 'factory:create_app()'")
+    server = serve(project, ["python", "-m", "gunicorn", "--bind", "127.0.0.1:{port}", *words.split()])
+    assert fetch(server.address)[0] == 200
+    assert result(add("isolated_where"))["place"] == "process"

@@ -8,8 +8,8 @@ import time
 import pytest
 
 from pseudocron.jobs import status
-from tests.servers.sites import LOOPBACK, WEB, fetch, finished, serve
 from tests.support.waiting import wait_for
+from tests.web.sites import LOOPBACK, WEB, fetch, finished, serve
 
 
 def test_a_task_waits_for_a_visit_and_the_loopback_runs_it(queue, project):

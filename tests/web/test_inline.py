@@ -7,8 +7,8 @@ from flask import Flask
 
 from pseudocron import PseudoCron, on
 from pseudocron.jobs import status
-from tests.servers.sites import LOOPBACK, WEB, finished, serve, uwsgi
 from tests.support.waiting import wait_for
+from tests.web.sites import LOOPBACK, WEB, finished, serve, uwsgi
 
 
 @pytest.fixture

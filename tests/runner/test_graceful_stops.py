@@ -9,8 +9,8 @@ import pytest
 
 from pseudocron import add_action, current_job
 from pseudocron.runner.runner import one_off
-from tests.crashes import parts
-from tests.crashes.parts import drain, hold, holders, only_on, outcomes
+from tests.runner import parts
+from tests.runner.parts import drain, hold, holders, only_on, outcomes
 from tests.support.crew import Crew, note
 from tests.support.waiting import wait_for
 
@@ -119,34 +119,3 @@ def test_a_runner_that_is_leaving_gives_up_the_run_lock(crew, queue):
     mail = queue.add_task_to_queue("note", "mail")
     wait_for(lambda: crew.start(drain).join(30) or mail.refresh().state == "done", 15)
     assert export.refresh().state == "running"
-
-
-@only_on("sqlite")
-def test_thread_pools_work_until_the_jobs_of_an_exiting_process_end(address, project, queue):
-    job = queue.add_task_to_queue("pooled")
-    project.write(
-        "leaving.py",
-        """
-        import asyncio, threading, time
-        from concurrent.futures import ThreadPoolExecutor
-        from pseudocron import PseudoCron, on
-
-        cron, started, exiting = PseudoCron(), threading.Event(), threading.Event()
-
-        @on("my_execute_task_pooled")
-        async def pooled(_):
-            started.set()
-            exiting.wait()
-            for _ in range(10):
-                await asyncio.to_thread(time.sleep, 0.01)
-                with ThreadPoolExecutor(1) as pool:
-                    pool.submit(int).result()
-
-        cron.start()
-        started.wait()
-        exiting.set()
-        """,
-    )
-    process = project.start("python", "leaving.py", environ=address.environ)
-    assert process.wait(60) == 0
-    assert outcomes(job) == ["done"]

@@ -4,8 +4,8 @@ import time
 from functools import partial
 
 from pseudocron import PseudoCron, current_job, recurring
-from tests.crashes import parts
-from tests.crashes.parts import holders, note, only_on, outcomes, serve, visit
+from tests.runner import parts
+from tests.runner.parts import holders, note, only_on, outcomes, serve, visit
 from tests.support.crew import work
 from tests.support.stores import NETWORKED, throwaway
 from tests.support.waiting import wait_for

@@ -4,7 +4,7 @@ import tempfile
 import pytest
 
 from pseudocron import PseudoCron
-from tests.servers.sites import WEB
+from tests.web.sites import WEB
 
 
 @pytest.fixture

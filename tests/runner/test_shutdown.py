@@ -9,8 +9,8 @@ import pytest
 
 from pseudocron import add_action
 from pseudocron.jobs.snapshot import Snapshot
-from tests.crashes import parts
-from tests.crashes.parts import drain, holders, note, only_on, outcomes, serve, visit
+from tests.runner import parts
+from tests.runner.parts import drain, holders, note, only_on, outcomes, serve, visit
 from tests.support.crew import work
 from tests.support.waiting import wait_for
 

@@ -1,14 +1,10 @@
 """A process is killed while it holds jobs."""
 
-import os
-import signal
-
 import pytest
 
 from pseudocron.model import lanes
-from tests.crashes.parts import die, drain, holders, note, only_on, outcomes
+from tests.runner.parts import drain, holders, only_on, outcomes
 from tests.support.crew import work
-from tests.support.waiting import wait_for
 
 
 @pytest.fixture
@@ -110,52 +106,3 @@ def test_a_job_killed_after_two_steps_does_only_the_third(crew, queue):
     second = crew.start(work)
     assert job.wait(30).result == [first.pid, first.pid, second.pid]
     assert crew.notes() == ["one", "two", "three"]
-
-
-@only_on("sqlite")
-def test_an_outcome_does_not_wait_for_a_slow_job_of_its_batch(crew, queue):
-    jobs = queue.add_tasks_to_queue("note", range(200))
-    slow = queue.add_task_to_queue("hold", "a")
-    jobs += queue.add_tasks_to_queue("note", range(200, 400))
-    crew.start(work, threads=2)
-    assert {job.wait(30).state for job in jobs} == {"done"}
-    assert slow.refresh().state == "running"
-
-
-@only_on("sqlite")
-def test_jobs_behind_slow_ones_go_back_for_other_runners(crew, queue):
-    queue.add_tasks_to_queue("note", range(200))
-    queue.add_task_to_queue("hold", "a")
-    behind = queue.add_tasks_to_queue("note", range(200, 400))
-    crew.start(work, threads=1)
-    holders(crew, "a")
-    wait_for(lambda: len(queue.find_jobs(state="running")) == 1)
-    assert {(job.refresh().state, job.attempts, len(job.history)) for job in behind} == {("waiting", 0, 0)}
-
-
-def use_then_fork(cron, first_out, leave):
-    def add(count):
-        for job in [cron.add_task_to_queue("note", "x") for _ in range(count)]:
-            note(job.id, "accepted")
-
-    add(1)
-    gone, alive = os.pipe()
-    role = "parent" if os.fork() else "child"
-    add(5)
-    if role == first_out:
-        die() if leave == "killed" else cron.close()
-    else:
-        os.close(alive)
-        os.read(gone, 1)
-        add(5)
-        note("over")
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-@pytest.mark.parametrize("first_out", ["parent", "child"])
-@pytest.mark.parametrize("leave", ["closes", "killed"])
-def test_jobs_from_both_sides_of_a_fork_survive(crew, queue, first_out, leave):
-    crew.start(use_then_fork, first_out, leave)
-    wait_for(crew.notes)
-    assert len(crew.notes("accepted")) == 16
-    assert {job.id for job in queue.find_jobs(state="waiting")} == set(crew.notes("accepted"))

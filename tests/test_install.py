@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.waiting import wait_for
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 
 FLASK = """
 from flask import Flask

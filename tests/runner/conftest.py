@@ -1,7 +1,7 @@
 import pytest
 
 from pseudocron import PseudoCron
-from tests.crashes.parts import prepare
+from tests.runner.parts import prepare
 from tests.support.crew import Crew
 
 

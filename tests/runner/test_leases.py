@@ -1,14 +1,19 @@
-"""Run locks and leases between processes."""
+"""Run locks and leases between processes, also when the wall clock steps."""
 
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
+import pytest
+
+from pseudocron import PseudoCron, task
 from pseudocron.jobs.snapshot import Snapshot, read_lease
 from pseudocron.runner.lease import Lease
 from pseudocron.site import signals
-from tests.crashes.parts import drain, holders, note, only_on, outcomes
+from tests.runner.parts import drain, holders, note, only_on, outcomes
+from tests.support.background import draining
 from tests.support.crew import forks, work
 from tests.support.waiting import wait_for
 
@@ -110,3 +115,61 @@ def test_the_runners_setting_bounds_how_many_drain_at_once(crew, queue):
     (crew.folder / "a").touch()
     assert {job.wait(30).result for job in jobs} == two
     assert len(crew.notes()) == 3
+
+
+@pytest.fixture
+def step_clock(monkeypatch):
+    """Moves this process's wall clock, as `date -s` would, and leaves its monotonic clock alone."""
+    real = time.time_ns
+
+    def step(seconds):
+        monkeypatch.setattr(time, "time_ns", lambda: real() + seconds * 10**9)
+        monkeypatch.setattr(time, "time", lambda: time.time_ns() / 1e9)
+
+    return step
+
+
+@only_on("sqlite", "files")  # a server has a clock of its own
+@pytest.mark.parametrize("seconds", [35, 7200, -3600])
+def test_a_running_job_is_not_taken_over(address, step_clock, seconds):
+    owner, other = (PseudoCron(**address.settings) for _ in range(2))
+    release, runs = threading.Event(), []
+
+    @task
+    def bill():
+        runs.append(1)
+        if len(runs) == 1:
+            release.wait(30)
+
+    other.run_due()
+    job = owner.add_task_to_queue("bill")
+    with draining(owner, release):
+        wait_for(lambda: runs)
+        step_clock(seconds)
+        assert [other.run_due() for _ in range(2)] == [0, 0]
+    assert (outcomes(job), len(runs)) == (["done"], 1)
+
+
+@only_on("sqlite")
+def test_a_process_that_starts_after_the_step_sees_that_the_runner_lives(crew, queue, step_clock):
+    job = queue.add_task_to_queue("hold", "a")
+    crew.start(drain)
+    holders(crew, "a")
+    step_clock(35)
+    PseudoCron(**crew.settings).run_due()
+    (crew.folder / "a").touch()
+    assert outcomes(job.wait(30)) == ["done"]
+
+
+@only_on("sqlite")
+def test_a_dead_runners_job_runs_at_once_after_a_step_back(crew, queue, step_clock):
+    job = queue.add_task_to_queue("hold", "a")
+    process = crew.start(drain)
+    holders(crew, "a")
+    process.kill()
+    process.join()
+    step_clock(-3600)
+    cron = PseudoCron(**crew.settings)
+    cron.add_action("my_execute_task_hold", lambda _: None)
+    cron.run_due()
+    assert outcomes(job) == ["lost", "done"]

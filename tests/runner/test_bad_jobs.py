@@ -12,13 +12,13 @@ from pseudocron.model.record import Record
 from pseudocron.runner import dispatcher
 from pseudocron.site import signals
 from pseudocron.stores.transaction import transact
-from tests.crashes.parts import only_on, outcomes
+from tests.runner.parts import only_on, outcomes
 
 
 def test_system_exit_is_a_failed_attempt_and_the_runner_lives(local_cron):
     on("my_execute_task_exit")(sys.exit)
     on("my_execute_task_fine")(lambda args: None)
-    exits = local_cron.add_tasks_to_queue("exit", range(10))
+    exits = local_cron.add_tasks_to_queue("exit", range(1, 11))
     fine = local_cron.add_task_to_queue("fine")
     assert local_cron.run_due() == 11
     assert {(*outcomes(job), job.state) for job in exits} == {("error", "waiting")}

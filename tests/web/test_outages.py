@@ -7,9 +7,9 @@ from contextlib import closing
 import pytest
 
 from pseudocron import PseudoCron
-from tests.servers.sites import WEB, finished
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_for
+from tests.web.sites import WEB, finished
 
 
 def keep_visiting(server, seconds):

@@ -6,13 +6,12 @@ import time
 
 import pytest
 
-from pseudocron import PseudoCron, job_finished, on
+from pseudocron import PseudoCron, job_finished
 from pseudocron.jobs.snapshot import Snapshot, read_lease
 from pseudocron.model import lanes
-from pseudocron.model.errors import ConnectionLost, StoreError
+from pseudocron.model.errors import StoreError
 from pseudocron.model.record import FOREVER, new_rev
-from pseudocron.site import signals
-from tests.crashes.parts import holders, only_on, outcomes, serve, visit
+from tests.runner.parts import holders, only_on, outcomes, serve, visit
 from tests.support.crew import note, work
 from tests.support.locking import locked
 from tests.support.proxy import Proxy
@@ -161,25 +160,3 @@ def test_a_worker_finds_a_claim_that_it_never_heard_of(crew, queue):
     assert queue.runtime.store.claim([job.record.lane], FOREVER, 1, lane, new_rev())
     wait_for(lambda: job.refresh().state == "waiting")
     assert job.history == []
-
-
-@only_on("sqlite")
-@pytest.mark.parametrize("verb", ["claim", "write"])
-def test_a_lost_reply_neither_repeats_a_job_nor_hides_its_outcome(address, monkeypatch, verb):
-    cron = PseudoCron(**address.settings)
-    ran, finished, lost = [], [], []
-    on("my_execute_task_note")(ran.append)
-    real = getattr(cron.runtime.store, verb)
-
-    def lose_the_reply(*args):
-        reply = real(*args)
-        if not lost and (verb == "claim" or any(one.lane.startswith(lanes.DONE) for one in args[1])):
-            lost.append(reply)
-            raise ConnectionLost("lost")
-        return reply
-
-    job = cron.add_task_to_queue("note", "x")
-    monkeypatch.setattr(cron.runtime.store, verb, lose_the_reply)
-    with signals.job_finished.connected_to(lambda _, job: finished.append(job)):
-        assert cron.run_due() == 1
-    assert (len(lost), ran, finished, outcomes(job)) == (1, ["x"], [job], ["done"])

@@ -49,6 +49,6 @@ def no_store_calls_on_a_loop(monkeypatch):
             setattr(store, name, watched(name, getattr(store, name)))
         return store
 
-    monkeypatch.setattr("pseudocron.runtime.reconnecting", watch)
+    monkeypatch.setattr("pseudocron.site.site.reconnecting", watch)
     yield found
     assert not found

@@ -6,8 +6,8 @@ import pytest
 import trustme
 
 from pseudocron.jobs import status
-from tests.servers.sites import WEB, fetch, fetch_by_uwsgi_protocol, finished, serve, uwsgi
 from tests.support.waiting import wait_for
+from tests.web.sites import WEB, fetch, fetch_by_uwsgi_protocol, finished, serve, uwsgi
 
 HERE = "127.0.0.1:{port}"
 GUNICORN = f"python -m gunicorn web:app --bind {HERE}"

@@ -14,11 +14,11 @@ from pseudocron.jobs import status
 from pseudocron.model.errors import StoreError
 from pseudocron.web import loopback
 from pseudocron.web.timer import REST
-from tests.servers.sites import finished
 from tests.support.project import free_port
 from tests.support.proxy import Proxy
 from tests.support.stores import throwaway
 from tests.support.waiting import wait_for
+from tests.web.sites import finished
 
 BODY = [b"home"]
 

@@ -6,8 +6,8 @@ import pytest
 
 from pseudocron import NeedsReview, add_action, current_job, recurring
 from pseudocron.admin import schedules
-from tests.crashes import parts
-from tests.crashes.parts import die, drain, hold, holders, only_on, outcomes
+from tests.runner import parts
+from tests.runner.parts import die, drain, hold, holders, only_on, outcomes
 from tests.support.crew import Crew, note, work
 from tests.support.waiting import wait_for
 

@@ -24,9 +24,13 @@ def project(address, tmp_path):
 
 
 @pytest.fixture
-def add(address):
-    """Enqueues from the test's own process."""
-    queue = PseudoCron(produce_only=True, **address.settings)
+def queue(address):
+    """The test's own view of the site's store. It runs nothing."""
+    return PseudoCron(produce_only=True, **address.settings)
+
+
+@pytest.fixture
+def add(queue):
     return lambda name, way=None, **options: queue.add_task_to_queue(
         name, {"way": way} if way else {}, **options
     )

@@ -3,18 +3,20 @@
 import os
 from http.client import HTTPException
 
+from pseudocron.monitor import health
 from tests.support.waiting import wait_for
-from tests.web.sites import fetch
+from tests.web.sites import fetch, serve, uwsgi
 
 TASKS = """
 import asyncio, ctypes, mmap, os, re, resource, signal, socket, subprocess, sys, threading, time
 from pseudocron import current_job, recurring, task
-from pseudocron.runner import upkeep
+from pseudocron.runner import runner, upkeep
 from pseudocron.isolation import launcher
 
 VERSION = "old"
 launcher.IDLE_SECONDS = float(os.environ.get("IDLE_SECONDS", launcher.IDLE_SECONDS))
-upkeep.STUCK_AFTER_CANCEL = 0.5
+upkeep.STUCK_AFTER_CANCEL = 0.1
+runner.FIRST_GRACE = runner.LONGEST_GRACE = 0.1
 
 def both(function):
     "The task `name` has default options, and `isolated_name` has isolate=True."
@@ -93,6 +95,17 @@ def create_app():
     return app
 """
 APP = WEB + "\napp = create_app()\n"
+ASGI = """
+from pseudocron import PseudoCron
+from tasks import *
+
+@PseudoCron
+async def app(scope, receive, send):
+    assert scope["type"] == "http"
+    await send({"type": "http.response.start", "status": 200})
+    await send({"type": "http.response.body", "body": str(os.getpid()).encode()})
+"""
+REPLACING_WORKERS = ["gunicorn", "gunicorn-uvicorn", "uwsgi"]
 
 
 def gunicorn(project, *options, **environ):
@@ -100,6 +113,24 @@ def gunicorn(project, *options, **environ):
     server = project.gunicorn("--access-logfile", os.devnull, *options, environ=environ)
     assert server.request()[0] == 200
     return server
+
+
+def lone_worker(project, kind, **environ):
+    """One of `REPLACING_WORKERS`, after its first visit. Each loads the app once, so restarts are quick."""
+    if kind == "gunicorn":
+        return gunicorn(project, "--preload", **environ)
+    if kind == "gunicorn-uvicorn":
+        project.write("web.py", ASGI)
+        return gunicorn(project, "--preload", "--worker-class", "uvicorn.workers.UvicornWorker", **environ)
+    options = "--master --enable-threads --forkbomb-delay 0 --http-socket 127.0.0.1:{port}"
+    server = serve(project, uwsgi(options), environ=environ)
+    server.url = "http://{}:{}".format(*server.address)
+    assert server.request()[0] == 200
+    return server
+
+
+def worker_of(server):
+    return int(server.request()[1])
 
 
 def visiting(server, condition):
@@ -132,3 +163,9 @@ def doctor(project):
     process = command(project, "doctor")
     process.wait(30)
     return " ".join(process.output.split())
+
+
+def findings(queue, level=None):
+    """What `doctor` would say, without the cost of a process."""
+    found = health.check(queue.runtime).findings
+    return " ".join(f"{one.message} {one.advice}" for one in found if level in (None, one.level))

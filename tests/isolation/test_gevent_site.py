@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.isolation.sites import APP, doctor, gunicorn, outcomes, result
+from tests.isolation.sites import APP, findings, gunicorn, outcomes, result
 
 TASKS = """
 import gevent
@@ -38,8 +38,8 @@ def test_a_job_that_computes_keeps_its_lease_and_is_stopped_at_its_limit(site, p
     assert project.notes() == ["process"]
 
 
-def test_a_process_whose_threads_get_patched_anyway_takes_no_job(project, add):
+def test_a_process_whose_threads_get_patched_anyway_takes_no_job(project, queue, add):
     project.write("web.py", "from gevent import monkey; monkey.patch_thread()\n" + APP)
     gunicorn(project, "--worker-class", "gevent")
     assert result(add("isolated_where"))["place"] == "thread"
-    assert "patches threads" in doctor(project)
+    assert "patches threads" in findings(queue)

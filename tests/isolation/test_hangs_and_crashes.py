@@ -6,7 +6,19 @@ import signal
 
 import pytest
 
-from tests.isolation.sites import APP, command, doctor, gunicorn, outcomes, result, visiting
+from tests.isolation.sites import (
+    APP,
+    REPLACING_WORKERS,
+    command,
+    doctor,
+    findings,
+    gunicorn,
+    lone_worker,
+    outcomes,
+    result,
+    visiting,
+    worker_of,
+)
 from tests.support.processes import job_processes, processes
 from tests.support.waiting import wait_for
 from tests.web.sites import fetch, serve, uwsgi
@@ -40,76 +52,103 @@ def search():
     assert (job.state, job.error) == ("failed", "Passed its time limit of 3.5 s")
 
 
-def test_hung_jobs_move_their_task_to_processes_and_other_tasks_go_on(project, add):
-    server = gunicorn(project, PSEUDOCRON_THREADS="2")
-    jobs = [add("hang", timeout=0.5, max_attempts=1) for _ in range(6)]
-    wait_for(lambda: len(project.notes()) >= 2)
-    assert result(add("where"))["place"] == "thread"
-    wait_for(lambda: sum(job.refresh().state == "failed" for job in jobs) == 4)
-    assert result(add("where"))["place"] == "thread"
-    assert "The task hang runs in processes for a day, since one of its jobs overran" in server.output
-    findings = doctor(project)
-    assert "hang moved to processes for a day" in findings
-    assert re.search(rf"error +(stuck +)?2 jobs stuck in a thread.*{jobs[0].id}", findings)
-    assert "makes way" not in server.output  # it is the only worker
+def overdue(server):
+    return server.output.count("is past its time limit, and keeps its thread")
 
 
-@pytest.mark.parametrize("kind", ["gunicorn", "uwsgi"])
-def test_one_of_several_workers_retires_when_its_thread_is_stuck(project, add, kind):
-    if kind == "gunicorn":
-        server = gunicorn(project, "--workers", "2")
-        job, ending = add("hang", timeout=0.3, max_attempts=1), "failed"
-    else:
-        options = "--master --processes 2 --enable-threads --http-socket 127.0.0.1:{port}"
-        server = serve(project, uwsgi(options))
-        fetch(server.address)
-        job, ending = add("hang"), "cancelled"
-        wait_for(project.notes)
-        job.cancel()
-    visiting(server, lambda: job.refresh().state == ending)
-    assert "this web worker makes way for a new one" in server.output
-    assert project.notes() == ["socket"]
+@pytest.mark.parametrize("kind", REPLACING_WORKERS)
+def test_a_worker_retires_once_its_stand_ins_are_used_up_and_its_other_jobs_have_ended(
+    project, queue, add, kind
+):
+    server = lone_worker(project, kind, PSEUDOCRON_THREADS="2")
+    worker, payment = worker_of(server), add("wait_at_gate", max_attempts=1)
+    wait_for(project.notes)
+    hung = [add("hang", timeout=0.01, max_attempts=1) for _ in range(8)]
+    wait_for(lambda: "8 jobs stuck in a thread" in findings(queue, "error"))
+    assert result(add("where")).items() >= {"place": "thread", "pid": worker}.items()
+
+    hung.append(add("hang", timeout=0.01, max_attempts=1))
+    wait_for(lambda: "9 jobs stuck in a thread" in findings(queue, "error"))
+    later = add("where")
+    assert (worker_of(server), overdue(server)) == (worker, 9)
+    assert "makes way" not in server.output
+
+    project.write("gate", "")
+    assert (result(payment), outcomes(payment)) == (worker, ["done"])
+    visiting(server, lambda: later.refresh().state == "done")
+    assert (later.result["place"], later.result["pid"] == worker) == ("thread", False)
+    visiting(server, lambda: {job.refresh().state for job in hung} == {"failed"})
+    assert all("time limit" in job.error for job in hung)
+    assert project.notes() == ["start thread", *["socket"] * 9, "end"]
+    assert server.output.count("makes way for a new one") == 1
+
+
+def test_jobs_that_ignore_a_cancel_use_up_stand_ins_too(project, add):
+    server = lone_worker(project, "gunicorn", PSEUDOCRON_THREADS="1")
+    jobs = []
+    for _ in range(5):
+        jobs.append(add("hang"))
+        wait_for(lambda: len(project.notes()) == len(jobs))
+        assert "makes way" not in server.output
+        jobs[-1].cancel()
+    visiting(server, lambda: {job.refresh().state for job in jobs} == {"cancelled"})
+    assert server.output.count("makes way for a new one") == 1
+    assert project.notes() == ["socket"] * 5
+
+
+def test_a_worker_that_nothing_would_replace_never_retires(project, queue, add):
+    options = "--enable-threads --http-socket 127.0.0.1:{port}"  # and no master
+    server = serve(project, uwsgi(options), environ={"PSEUDOCRON_THREADS": "1"})
+    fetch(server.address)
+    jobs = [add("hang", timeout=0.01) for _ in range(5)]
+    wait_for(lambda: "5 jobs stuck in a thread" in findings(queue, "error"))
+    assert re.search(rf"error +(stuck +)?5 jobs stuck in a thread.*{jobs[0].id}", doctor(project))
+    assert fetch(server.address) == (200, str(server.pid))
+    assert "makes way" not in server.output
+
+
+def test_a_job_that_crashes_its_web_worker_stays_in_threads_and_spends_attempts(project, add):
+    server = gunicorn(project, "--preload")
+    job = add("crash", "segfault")
+    for deaths in range(2, 6):
+        visiting(server, lambda deaths=deaths: len(outcomes(job)) == deaths)
+        assert (job.refresh().state, job.attempts) == ("waiting", deaths - 1)
+        job.run_now()
+    visiting(server, lambda: job.refresh().state == "failed")
+    assert (outcomes(job), project.notes()) == (["lost"] * 6, ["thread"] * 6)
+    assert not job_processes(project)
 
 
 @pytest.mark.parametrize(
     ("address", "way"), [("sqlite", "segfault"), ("postgres", "memory")], indirect=["address"]
 )
-def test_a_job_that_crashes_takes_two_web_workers_and_then_only_its_own_processes(project, add, way):
-    server = gunicorn(project, PSEUDOCRON_LOCK_TTL="2")
-    job = add("crash", way)
-    visiting(server, lambda: len(outcomes(job)) == 2)
-    job.run_now()
-    wait_for(lambda: len(outcomes(job)) == 3)
-    assert project.notes() == ["thread", "thread", "process"]
-    assert server.output.count("Booting worker") == 3
-    assert "runs in a process next, since it was running at two crashes" in server.output
-    assert job.history[-1].error == f"Its process died of {'SIGSEGV' if way == 'segfault' else 'SIGKILL'}"
-    wait_for(lambda: not job_processes(project))
-
-
-def test_two_cut_off_jobs_move_their_task_unless_it_must_stay_in_a_thread(project, add):
+def test_an_isolated_job_that_crashes_takes_only_its_own_process(project, add, way):
     server = gunicorn(project)
-    jobs = [add("wait_at_gate"), add("wait_at_gate"), add("in_thread")]
-    wait_for(lambda: len(project.notes()) == 3)
-    server.send_signal(signal.SIGHUP)
-    visiting(server, lambda: len(project.notes()) == 6)
-    assert sorted(project.notes()[3:]) == ["start process", "start process", "start thread"]
-    project.write("gate", "")
-    assert all(map(result, jobs))
-    assert result(add("wait_at_gate")) in job_processes(project)
-    assert result(add("in_thread")) == int(server.request()[1])
+    job = add("isolated_crash", way)
+    wait_for(lambda: outcomes(job))
+    assert job.history[0].error == f"Its process died of {'SIGSEGV' if way == 'segfault' else 'SIGKILL'}"
+    wait_for(lambda: job.refresh().attempts and not job_processes(project))
+    assert set(project.notes()) == {"process"}
+    assert server.output.count("Booting worker") == 1
 
 
-def test_health_advises_isolation_for_a_task_that_computes(project, add):
+def test_health_advises_isolation_for_a_task_that_computes_unless_it_has_declined(project, queue, add):
     compute = """
-@task(name="compute")
+from pseudocron.runner import executors
+executors.COMPUTING = 0.05
+
 def compute():
-    end = time.thread_time() + 1.05
+    end = time.thread_time() + 0.1
     while time.thread_time() < end:
         pass
+
+task(name="compute")(compute)
+task(name="declined", isolate=False)(compute)
 """
     project.write("web.py", APP + compute)
-    gunicorn(project)
+    gunicorn(project, PSEUDOCRON_THREADS="1")
+    result(add("declined"))
     result(add("compute"))
-    findings = wait_for(lambda: "A job of compute computed for" in (found := doctor(project)) and found)
-    assert "Give its task `isolate=True`." in findings
+    advice = wait_for(lambda: "A job of compute computed for" in (found := findings(queue)) and found)
+    assert "Give its task `isolate=True`." in advice
+    assert "declined" not in advice

@@ -1,28 +1,67 @@
-"""A restart cannot hurt a job."""
+"""A restart cannot hurt an isolated job, and never changes where a job runs."""
 
+import json
 import os
 import signal
 
 import pytest
 
-from tests.isolation.sites import APP, TASKS, doctor, gunicorn, outcomes, result, visiting
+from pseudocron.stores.transaction import transact
+from tests.isolation.sites import (
+    APP,
+    REPLACING_WORKERS,
+    TASKS,
+    command,
+    findings,
+    gunicorn,
+    lone_worker,
+    outcomes,
+    result,
+    visiting,
+    worker_of,
+)
 from tests.support.processes import children, job_processes, processes
 from tests.support.waiting import wait_for
 from tests.web.sites import fetch, serve
 
 
-def test_a_long_job_moves_to_a_process_when_its_worker_is_recycled(project, add):
-    server = gunicorn(project, "--max-requests", "40")
-    job = add("wait_at_gate")
-    wait_for(project.notes)
-    visiting(server, lambda: len(project.notes()) == 2)
-    workers = set()
-    wait_for(lambda: workers.add(server.request()[1]) or len(workers) == 2)
+@pytest.mark.parametrize("kind", REPLACING_WORKERS)
+def test_three_restarts_cut_a_job_off_for_free_and_the_fourth_spends_an_attempt(project, queue, add, kind):
+    server = lone_worker(project, kind)
+    jobs = [add("wait_at_gate"), add("wait_at_gate"), add("in_thread")]
+    for restarts in range(4):
+        visiting(server, lambda restarts=restarts: len(project.notes()) == 3 * (restarts + 1))
+        assert [(outcomes(job), job.attempts) for job in jobs] == [(["interrupted"] * restarts, 1)] * 3
+        assert server.output.count("3 times in a row") == (3 if restarts == 3 else 0)
+        assert ("Shutdowns have cut off a job of wait_at_gate" in findings(queue, "error")) == (restarts == 3)
+        os.kill(worker_of(server), signal.SIGHUP if kind == "uwsgi" else signal.SIGTERM)
+    visiting(server, lambda: all(len(outcomes(job)) == 4 for job in jobs))
     project.write("gate", "")
-    result(job)
-    assert project.notes() == ["start thread", "start process", "end"]
-    assert "runs in a process next, since it was cut off by a shutdown" in server.output
-    assert "cut off by a shutdown" in doctor(project)
+    for job in jobs:
+        assert (job.state, job.attempts, job.run_at > job.history[-1].ended_at) == ("waiting", 1, True)
+        assert "Give its task isolate=True" in job.error
+        job.run_now()
+    jobs.append(add("wait_at_gate"))
+    visiting(server, lambda: all(job.refresh().state == "done" for job in jobs))
+    assert {job.result for job in jobs} == {worker_of(server)}
+    assert set(project.notes()) == {"start thread", "end"}
+    assert "cut off a job" not in findings(queue)
+    assert not job_processes(project)
+
+
+def test_jobs_that_0_2_0_moved_to_processes_run_where_their_tasks_say(project, queue, add):
+    jobs = [add("isolated_where"), add("where")]
+
+    def move(transaction):
+        for job in jobs:
+            record = transaction.get(job.record.key)
+            body = json.dumps(json.loads(record.body) | {"isolated": True})
+            transaction.put(record.key, record.lane + "isolated,", record.at, body)
+            transaction.put(f"moved:{job.hook}", f"live|moved|{job.hook}", record.at + 86_400 * 10**6, "null")
+
+    transact(queue.runtime.store, move)
+    assert command(project, "run").wait(30) == 0
+    assert [result(job)["place"] for job in jobs] == ["process", "thread"]
 
 
 @pytest.mark.parametrize(("address", "reloads"), [("sqlite", 5), ("postgres", 1)], indirect=["address"])
@@ -72,21 +111,3 @@ def test_a_process_stays_warm_until_it_has_grown_or_is_idle(project, add):
     worker = int(server.request()[1])
     wait_for(lambda: not children(worker))
     assert sorted(processes(project)) == sorted([server.pid, worker])
-
-
-def test_the_subprocess_of_a_job_that_is_cut_off_ends_before_the_next_attempt(project, add):
-    convert = """
-@task(name="convert", concurrency=1)
-def convert():
-    note(subprocess.run(["flock", "--nonblock", "lock", "true"]).returncode)
-    if place() == "thread":
-        subprocess.run(["flock", "lock", "sleep", "987"])
-"""
-    project.write("web.py", APP + convert)
-    server = gunicorn(project)
-    job = add("convert")
-    wait_for(lambda: processes(project, "987"))
-    server.send_signal(signal.SIGHUP)
-    visiting(server, lambda: job.refresh().state == "done")
-    assert project.notes() == ["0", "0"]
-    assert not processes(project, "987")

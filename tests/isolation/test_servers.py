@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.isolation.sites import APP, WEB, doctor, gunicorn, result
+from tests.isolation.sites import APP, WEB, doctor, findings, gunicorn, result
 from tests.support.needs import program
 from tests.support.waiting import wait_for
 from tests.web.sites import fetch, serve
@@ -82,10 +82,7 @@ def test_the_app_setting_names_an_app_that_cannot_be_found(project, add):
     server = serve(project, ["python", "hidden.py", "{port}"])
     fetch(server.address)
     assert result(add("isolated_where"))["place"] == "thread"
-    add("hang", timeout=0.1)
-    wait_for(lambda: "is past its time limit" in server.output)
-    findings = doctor(project)
-    assert "Set `app`" in findings and "moved" not in findings
+    assert "Set `app`" in doctor(project)
     server.kill()
     server = serve(project, ["python", "hidden.py", "{port}"], environ={"PSEUDOCRON_APP": "web:app"})
     fetch(server.address)
@@ -101,20 +98,20 @@ def test_the_app_setting_names_an_app_that_cannot_be_found(project, add):
     ],
     ids=["raises", "store", "handler"],
 )
-def test_a_process_that_loads_the_wrong_app_takes_no_job(project, add, source, advice):
+def test_a_process_that_loads_the_wrong_app_takes_no_job(project, queue, add, source, advice):
     project.write("other.py", source)
     late = "\napp.before_request(lambda: task(name='late', isolate=True)(place) and None)"
     project.write("web.py", APP + late)
     gunicorn(project, PSEUDOCRON_APP="other:app")
     assert result(add("late")) == "thread"
-    assert advice in doctor(project)
+    assert advice in findings(queue)
 
 
-def test_an_inline_host_runs_an_isolated_job_in_the_request(project, add):
+def test_an_inline_host_runs_an_isolated_job_in_the_request(project, queue, add):
     job = add("isolated_where")
     server = gunicorn(project, PSEUDOCRON_TRIGGER="inline")
     assert result(job)["pid"] == int(server.request()[1])
-    assert "inside requests" in doctor(project)
+    wait_for(lambda: "inside requests" in findings(queue))
 
 
 @pytest.mark.parametrize("words", ["", "-c python:named", "hidden"])

@@ -82,7 +82,7 @@ def test_a_kill_in_a_names_second_use_does_not_give_it_the_firsts_result(crew, q
     job = queue.add_task_to_queue("mail_the_rest")
     run(crew, drain)
     run(crew)
-    assert (job.refresh().state, crew.notes()) in [("failed", ["ann"]), ("done", ["ann", "bob"])]
+    assert (job.refresh().state, crew.notes()) == ("review", ["ann"])
 
 
 def start_digest(cron):

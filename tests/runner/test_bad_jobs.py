@@ -133,7 +133,7 @@ def test_history_stays_within_its_bound_and_failed_jobs_are_kept(address, caplog
 
     cron.add_tasks_to_queue("note", range(12_000))
     with signals.attempts_recorded.connected_to(
-        lambda _, executions: sizes.append(count_jobs(cron.runtime, "done"))
+        lambda _, claims: sizes.append(count_jobs(cron.runtime, "done"))
     ):
         assert cron.run_due() == 12_000
     assert max(sizes) < 2000  # the bound, and the batches that are written between two steps of pruning

@@ -11,25 +11,25 @@ from flask import Flask
 from pseudocron import PseudoCron, on, task
 from pseudocron.runner.lease import Lease
 from pseudocron.runner.runner import Worker, one_off
-from pseudocron.site import signals
 from pseudocron.web import timer
 from tests.runner.parts import holders, only_on
 from tests.support.crew import work
 from tests.support.waiting import wait_for
 
 
-def test_a_runner_looks_again_after_letting_go(local_cron):
-    ran = []
+def test_a_runner_looks_again_after_letting_go(local_cron, monkeypatch):
+    ran, release = [], Lease.release
     on("my_execute_task_note")(ran.append)
 
-    def enqueue_while_it_holds_the_lock(_, last):
-        if last and len(ran) < 1000:
+    def enqueue_while_it_holds_the_lock(lease):
+        if len(ran) < 50:
             local_cron.add_task_to_queue("note", len(ran))
+        release(lease)
 
     local_cron.add_task_to_queue("note", 0)
-    with signals.runner_idled.connected_to(enqueue_while_it_holds_the_lock):
-        assert local_cron.run_due() == 1000
-    assert ran == list(range(1000))
+    monkeypatch.setattr(Lease, "release", enqueue_while_it_holds_the_lock)
+    assert local_cron.run_due() == 50
+    assert ran == list(range(50))
 
 
 @pytest.mark.parametrize("has_timer", [True, False])

@@ -11,7 +11,7 @@ import pytest
 from pseudocron import PseudoCron, task
 from pseudocron.jobs.snapshot import Snapshot, read_lease
 from pseudocron.runner.lease import Lease
-from pseudocron.site import signals
+from pseudocron.runner.upkeep import Upkeep
 from tests.runner.parts import drain, holders, note, only_on, outcomes
 from tests.support.background import draining
 from tests.support.crew import forks, work
@@ -35,13 +35,16 @@ def test_a_job_that_runs_for_three_leases_is_not_stolen(crew, queue):
 
 
 def drain_and_freeze(cron):
-    def freeze(*_, **__):
+    step = Upkeep.step
+
+    def freeze(*args, **options):
         """Called between the runner's writes, so that it is not frozen with the store locked."""
         if Path("freeze").exists():
             Path("freeze").unlink()
             os.kill(os.getpid(), signal.SIGSTOP)
+        return step(*args, **options)
 
-    signals.runner_idled.connect(freeze)
+    Upkeep.step = freeze
     cron.run_due()
 
 

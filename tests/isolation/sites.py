@@ -10,11 +10,12 @@ from tests.web.sites import fetch, serve, uwsgi
 TASKS = """
 import asyncio, ctypes, mmap, os, re, resource, signal, socket, subprocess, sys, threading, time
 from pseudocron import current_job, recurring, task
-from pseudocron.runner import runner, upkeep
+from pseudocron.runner import dispatcher, runner, upkeep
 from pseudocron.isolation import launcher
 
 VERSION = "old"
 launcher.IDLE_SECONDS = float(os.environ.get("IDLE_SECONDS", launcher.IDLE_SECONDS))
+dispatcher.WATCH = float(os.environ.get("WATCH", dispatcher.WATCH))
 upkeep.STUCK_AFTER_CANCEL = 0.1
 runner.FIRST_GRACE = runner.LONGEST_GRACE = 0.1
 
@@ -117,6 +118,7 @@ def gunicorn(project, *options, **environ):
 
 def lone_worker(project, kind, **environ):
     """One of `REPLACING_WORKERS`, after its first visit. Each loads the app once, so restarts are quick."""
+    environ["WATCH"] = "0.02"
     if kind == "gunicorn":
         return gunicorn(project, "--preload", **environ)
     if kind == "gunicorn-uvicorn":

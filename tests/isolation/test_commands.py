@@ -15,7 +15,7 @@ from tests.support.waiting import wait_for
 FEATURES = """
 import logging, sentry_sdk
 from flask import current_app
-from pseudocron import signals
+from pseudocron import job_finished
 
 class Notes(sentry_sdk.transport.Transport):
     def capture_envelope(self, envelope):
@@ -24,7 +24,7 @@ class Notes(sentry_sdk.transport.Transport):
 
 sentry_sdk.init("http://key@127.0.0.1/1", transport=Notes, auto_enabling_integrations=False)
 app.logger.handlers = logging.getLogger("gunicorn.error").handlers
-signals.job_finished.connect(lambda _, job: note(f"{job.name} {place()}", "signals"), weak=False)
+job_finished.connect(lambda _, job: note(f"{job.name} {place()}", "signals"), weak=False)
 
 @task(name="report", isolate=True, backoff=0, concurrency=1)
 def report():

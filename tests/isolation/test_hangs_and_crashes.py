@@ -25,6 +25,7 @@ from tests.web.sites import fetch, serve, uwsgi
 
 
 def test_a_limit_or_a_cancel_raises_and_then_kills_even_with_the_web_worker_gone(project, add):
+    project.write("web.py", APP + "from pseudocron.isolation import job_process\njob_process.KILL_AFTER = 2")
     server = gunicorn(project, PSEUDOCRON_PROCESSES="5")
     limited = [add("isolated_hang", way, timeout=2, max_attempts=1) for way in ("accept", "regex", "c")]
     cancelled = [add("isolated_hang", way) for way in ("regex", "stubborn")]
@@ -98,7 +99,7 @@ def test_jobs_that_ignore_a_cancel_use_up_stand_ins_too(project, add):
 
 def test_a_worker_that_nothing_would_replace_never_retires(project, queue, add):
     options = "--enable-threads --http-socket 127.0.0.1:{port}"  # and no master
-    server = serve(project, uwsgi(options), environ={"PSEUDOCRON_THREADS": "1"})
+    server = serve(project, uwsgi(options), environ={"PSEUDOCRON_THREADS": "1", "WATCH": "0.02"})
     fetch(server.address)
     jobs = [add("hang", timeout=0.01) for _ in range(5)]
     wait_for(lambda: "5 jobs stuck in a thread" in findings(queue, "error"))

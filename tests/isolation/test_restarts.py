@@ -64,9 +64,9 @@ def test_jobs_that_0_2_0_moved_to_processes_run_where_their_tasks_say(project, q
     assert [result(job)["place"] for job in jobs] == ["process", "thread"]
 
 
-@pytest.mark.parametrize(("address", "reloads"), [("sqlite", 5), ("postgres", 1)], indirect=["address"])
+@pytest.mark.parametrize(("address", "reloads"), [("sqlite", 2), ("postgres", 1)], indirect=["address"])
 def test_a_job_runs_once_through_reloads_and_a_kill_and_the_next_has_new_code(project, add, reloads):
-    server = gunicorn(project, PSEUDOCRON_LOCK_TTL="3", PSEUDOCRON_PROCESSES="1")
+    server = gunicorn(project, PSEUDOCRON_LOCK_TTL="2", PSEUDOCRON_PROCESSES="1")
     job = add("isolated_wait_at_gate")
     wait_for(project.notes)
     project.write("tasks.py", TASKS.replace('"old"', '"newer"'))

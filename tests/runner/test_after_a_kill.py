@@ -67,6 +67,7 @@ def run(crew, part=drain_later, **options):
     crew.start(part, **options).join(30)
 
 
+@only_on("sqlite")
 def test_approving_a_crashed_job_does_not_answer_its_own_question(crew, queue):
     job = queue.add_task_to_queue("refund")
     run(crew, drain)

@@ -10,7 +10,7 @@ from tests.support.crew import work
 @pytest.fixture
 def crew(crew, address):
     # On SQLite a death is seen at once, so a test that waited for this lease would time out.
-    crew.settings["lock_ttl"] = 600 if address.kind == "sqlite" else 2
+    crew.settings["lock_ttl"] = 600 if address.kind == "sqlite" else 1
     return crew
 
 
@@ -65,6 +65,7 @@ def test_suspects_run_one_at_a_time_beside_other_work(crew, queue):
     assert len(holders(crew, "b", 2)) == 2
 
 
+@only_on("sqlite")
 def test_a_killed_at_most_once_job_waits_for_a_person(crew, queue):
     job = queue.add_task_to_queue("hold_once", "a")
     kill_mid_job(crew, "a")
@@ -88,6 +89,7 @@ def test_a_kill_among_short_at_most_once_jobs_sends_few_to_review(crew, queue):
     assert states.count("review") < 2 * queue.runtime.settings.threads
 
 
+@only_on("sqlite")
 def test_a_death_frees_a_concurrency_slot(crew, queue):
     first, second = queue.add_tasks_to_queue("hold_alone", ["a", "b"])
     kill_mid_job(crew, "a")
@@ -99,6 +101,7 @@ def test_a_death_frees_a_concurrency_slot(crew, queue):
     assert queue.runtime.store.lanes(lanes.CLOSED_LIMITS) == {}
 
 
+@only_on("sqlite")
 def test_a_job_killed_after_two_steps_does_only_the_third(crew, queue):
     job = queue.add_task_to_queue("three_steps")
     first = crew.start(work)

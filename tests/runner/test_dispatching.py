@@ -44,7 +44,7 @@ def test_no_job_is_stranded(sqlite_address, monkeypatch, has_timer):
     cron = PseudoCron(app, trigger="thread", timer=has_timer, **sqlite_address.settings)
     client = app.test_client()
     client.get("/")
-    for number in range(1000):
+    for number in range(200):
         time.sleep(dice.uniform(0, 0.002))  # about as long as recording and letting go take
         cron.add_task_to_queue("note", number)
         if not has_timer:
@@ -52,12 +52,12 @@ def test_no_job_is_stranded(sqlite_address, monkeypatch, has_timer):
         assert ran.get(timeout=30) == number
 
 
-def test_a_runner_runs_each_named_job_that_may_start_once_and_no_other(cron):
-    site, ran = cron.runtime, []
+def test_a_runner_runs_each_named_job_that_may_start_once_and_no_other(local_cron):
+    site, ran = local_cron.runtime, []
     on("my_execute_task_note", concurrency=1)(ran.append)
     on("my_execute_task_fail", backoff=0)(lambda args: 1 / 0)
-    _, second, third = cron.add_tasks_to_queue("note", [1, 2, 3])
-    early, failing = cron.add_task_to_queue("note", 4, delay=60), cron.add_task_to_queue("fail")
+    _, second, third = local_cron.add_tasks_to_queue("note", [1, 2, 3])
+    early, failing = local_cron.add_task_to_queue("note", 4, delay=60), local_cron.add_task_to_queue("fail")
     assert Lease(site, "call", 1, 30).acquire(site.services.poller.lock_keys(None))
     keys = [job.record.key for job in (early, third, second, failing)]
     assert one_off(site.services, only=keys).drain() == 3

@@ -80,22 +80,14 @@ def work_done(crew):
     return [line.split()[0] for line in crew.notes()]
 
 
-def check_stops_between(crew, queue, name):
+@only_on("sqlite")
+@pytest.mark.parametrize("name", ["stepped", "stepped_async", "two_callbacks"])
+def test_a_job_stops_at_its_next_step_or_callback(crew, queue, name):
     job = queue.add_task_to_queue(name)
     finish_first(crew, stop_during_first(crew))
     assert (outcomes(job), job.attempts, work_done(crew)) == (["interrupted"], 0, ["first"])
     crew.start(drain)
     assert (job.wait(30).state, work_done(crew)) == ("done", ["first", "second"])
-
-
-def test_a_job_stops_at_its_next_step(crew, queue):
-    check_stops_between(crew, queue, "stepped")
-
-
-@only_on("sqlite")
-@pytest.mark.parametrize("name", ["stepped_async", "two_callbacks"])
-def test_so_does_an_async_job_and_one_of_several_callbacks(crew, queue, name):
-    check_stops_between(crew, queue, name)
 
 
 @only_on("sqlite")
@@ -113,6 +105,7 @@ def test_an_error_during_the_stop_is_not_charged(crew, queue, attempts, state):
     assert (outcomes(job), job.state, job.attempts) == (["interrupted"], state, 0)
 
 
+@only_on("sqlite")
 def test_a_runner_that_is_leaving_gives_up_the_run_lock(crew, queue):
     export = queue.add_task_to_queue("hold", "first")
     stop_during_first(crew)

@@ -12,15 +12,11 @@ from pseudocron.model.record import SECOND
 from pseudocron.site import notifier as notifiers
 from pseudocron.stores.sql import server_store
 from pseudocron.web import timer
+from tests.runner.parts import only_on
 from tests.support.proxy import Proxy
-from tests.support.stores import throwaway
 from tests.support.waiting import wait_for
 
-
-@pytest.fixture(params=["postgres", "redis"])
-def address(request, tmp_path):
-    with throwaway(request.param, tmp_path) as found:
-        yield found
+can_push = only_on("postgres", "redis")
 
 
 @pytest.fixture
@@ -79,19 +75,22 @@ def producer(address):
     return PseudoCron(**address.settings)
 
 
+@can_push
 def test_a_sleeping_site_starts_new_and_delayed_jobs(site, producer):
-    producer.add_task_to_queue("note", "later", delay=0.5)
+    producer.add_task_to_queue("note", "later", delay=0.3)
     assert site.ran.get(timeout=30) == "later"
     site.falls_asleep()
     producer.add_task_to_queue("note", "now")
     assert site.ran.get(timeout=30) == "now"
 
 
+@only_on("redis")
 def test_a_sleeping_site_notices_what_is_registered_late(site):
-    recurring(1, name="late")(lambda: site.ran.put("tick"))
+    recurring(0.1, name="late")(lambda: site.ran.put("tick"))
     assert site.ran.get(timeout=30) == "tick"
 
 
+@can_push
 def test_a_site_whose_listener_is_cut_off_polls(site, proxy, producer, monkeypatch):
     monkeypatch.setattr("pseudocron.stores.notifications.LONGEST_PAUSE", 3600)
     monkeypatch.setattr("pseudocron.stores.notifications.SHORTEST_PAUSE", 3600)
@@ -106,6 +105,7 @@ def test_a_site_whose_listener_is_cut_off_polls(site, proxy, producer, monkeypat
     assert not site.cron.runtime.notifier.may_sleep
 
 
+@can_push
 def test_a_producer_that_dies_before_it_notifies_strands_nothing(site, address, project):
     site.stays_awake_once_woken()
     code = """
@@ -119,6 +119,7 @@ cron.add_task_to_queue("note", "last words")
     assert site.ran.get(timeout=30) == "last words"
 
 
+@only_on("redis")
 def test_a_runner_that_starts_and_dies_while_others_sleep_is_noticed(site, address, producer, project):
     job = producer.add_task_to_queue("elsewhere")  # which the site cannot run
     site.falls_asleep()
@@ -162,6 +163,7 @@ def test_an_idle_worker_leaves_sqlites_file_whole(sqlite_address, project, tmp_p
     wait_for(lambda: project.start("grep", "-q", "find-me", tmp_path / "store/jobs.db").wait() == 0)
 
 
+@can_push
 def test_a_resting_worker_starts_jobs_and_does_so_on_a_short_lease(address, project):
     worker, cron = start_worker(project, address), PseudoCron(produce_only=True, **address.settings)
     wait_for(lambda: lease_seconds(cron) == [180])

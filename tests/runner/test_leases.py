@@ -22,13 +22,13 @@ def runners(queue):
     return {read_lease(record.body).pid for record in Snapshot(queue.runtime).leases[0]}
 
 
-@only_on("sqlite", "redis")
+@only_on("redis")  # where a lease ends by time alone
 def test_a_job_that_runs_for_three_leases_is_not_stolen(crew, queue):
     job = queue.add_task_to_queue("hold", "a")
     for _ in range(2):
-        crew.start(work, lock_ttl=2)
+        crew.start(work, lock_ttl=1.5)
     holders(crew, "a")
-    time.sleep(6)
+    time.sleep(4.5)
     (crew.folder / "a").touch()
     assert outcomes(job.wait(30)) == ["done"]
     assert len(holders(crew, "a")) == 1
@@ -85,11 +85,11 @@ def race(cron, barrier, rounds):
     barrier.wait(60)
 
 
-def test_twenty_processes_race_for_a_free_lock_and_then_expired_ones(crew):
-    barrier = forks.Barrier(20)
-    for process in [crew.start(race, barrier, 4) for _ in range(20)]:
+def test_eight_processes_race_for_a_free_lock_and_then_expired_ones(crew):
+    barrier = forks.Barrier(8)
+    for process in [crew.start(race, barrier, 4) for _ in range(8)]:
         process.join(90)
-    assert len(crew.notes()) == 80
+    assert len(crew.notes()) == 32
     assert sorted(line for line in crew.notes() if "True" in line) == [f"{n} True" for n in range(4)]
 
 

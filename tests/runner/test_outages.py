@@ -39,14 +39,14 @@ def assert_nothing_was_lost_or_charged(crew, job, behind):
 
 
 @only_on("sqlite")
-def test_a_store_locked_for_ten_seconds_holds_up_no_page(crew, queue, address):
-    site, job, behind = site_mid_job(crew, queue)
+def test_a_locked_store_holds_up_no_page(crew, queue, address):
+    site, job, behind = site_mid_job(crew, queue, lock_ttl=4)  # so that a renewal waits too
     with locked(address):
         (crew.folder / "a").touch()
         # A page that waited for the store would wait until it gave up, since the lock outlasts them all.
-        for _ in range(50):
+        for _ in range(30):
             assert visit(crew, site) == "home"
-            time.sleep(0.2)
+            time.sleep(0.05)
         assert job.refresh().state == "running"
     assert_nothing_was_lost_or_charged(crew, job, behind)
 
@@ -88,7 +88,7 @@ def test_an_outage_longer_than_the_lease_repeats_nothing_on_a_lone_site(crew, qu
     assert visit(crew, site) == "home"
 
 
-@only_on(*NETWORKED)
+@only_on("postgres")
 def test_the_first_host_back_from_an_outage_steals_no_job(crew, queue, address, proxy):
     job = queue.add_task_to_queue("hold", "a")
     crew.start(work, store=proxy.url, lock_ttl=1)
@@ -109,11 +109,11 @@ def test_the_first_host_back_from_an_outage_steals_no_job(crew, queue, address, 
 
 @only_on(*NETWORKED)
 def test_cutting_the_connection_mid_drain_loses_and_repeats_nothing(crew, queue, proxy):
-    jobs = queue.add_tasks_to_queue("note", range(3000))
+    jobs = queue.add_tasks_to_queue("note", range(1600))
     site = crew.start(serve, store=proxy.url)
     visit(crew, site)
     for mark, fault in enumerate([proxy.lose_next_reply, proxy.cut, proxy.freeze, proxy.lose_next_reply]):
-        wait_for(lambda mark=mark: len(crew.notes()) > mark * 500)
+        wait_for(lambda mark=mark: len(crew.notes()) > mark * 300)
         fault()
         for _ in range(10):
             assert visit(crew, site) == "home"

@@ -16,7 +16,7 @@ def host(fast_by=0):
     time.time_ns = lambda: real() + fast_by * 10**9
     time.time = lambda: time.time_ns() / 10**9
     parts.prepare()
-    recurring(1, name="tick")(lambda: note(current_job().due_at.timestamp(), "ticks"))
+    recurring(0.25, name="tick")(lambda: note(current_job().due_at.timestamp(), "ticks"))
 
 
 @only_on(*NETWORKED)

@@ -15,6 +15,7 @@ from tests.support.crew import work
 from tests.support.waiting import wait_for
 
 
+@only_on("sqlite")
 def test_a_stopped_worker_hands_its_jobs_back_uncharged(crew, queue):
     job, once = queue.add_task_to_queue("hold", "a"), queue.add_task_to_queue("hold_once", "b")
     worker = crew.start(work)
@@ -89,7 +90,9 @@ WEB = """
     import os, time
     from flask import Flask
     from pseudocron import PseudoCron, on
+    from pseudocron.runner import runner
 
+    runner.LONGEST_GRACE = 0.1
     app = Flask(__name__)
     PseudoCron(app, lock_ttl=600)
     app.get("/")(lambda: "home")

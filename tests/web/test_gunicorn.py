@@ -30,8 +30,8 @@ def test_a_task_waits_for_a_visit_and_the_loopback_runs_it(queue, project):
 
 
 def test_a_task_outlasts_the_timeout_of_a_lone_worker_that_keeps_serving(queue, project):
-    job = queue.add_task_to_queue("slow", 5)
-    server = project.gunicorn("--timeout", "3")
+    job = queue.add_task_to_queue("slow", 3.2)
+    server = project.gunicorn("--timeout", "2", "--preload")
     workers, pages = set(), 0
     while "end" not in (notes := project.notes()):
         workers.add(server.request("/pid"))
@@ -125,7 +125,8 @@ def test_a_busy_site_does_not_spawn_for_each_visit(queue, project, timer):
 
 
 def test_a_long_job_finishes_although_workers_are_recycled(queue, project):
-    job = queue.add_task_to_queue("slow", 4)
+    project.write("web.py", WEB + "from pseudocron.runner import runner\nrunner.FIRST_GRACE = 0.4")
+    job = queue.add_task_to_queue("slow", 1.2)
     server = project.gunicorn("--max-requests", "4", "--preload")
 
     def done():

@@ -7,7 +7,9 @@ from contextlib import closing
 import pytest
 
 from pseudocron import PseudoCron
+from pseudocron.web.timer import FRESH
 from tests.support.proxy import Proxy
+from tests.support.stores import NETWORKED
 from tests.support.waiting import wait_for
 from tests.web.sites import WEB, finished
 
@@ -29,14 +31,18 @@ def test_a_locked_store(queue, project, worker):
         other.execute("BEGIN EXCLUSIVE")
         server = project.gunicorn("--preload", "-k", worker)
         server.request()
-        keep_visiting(server, 1.5)
+        keep_visiting(server, FRESH + 0.1)
         assert project.notes() == []
     finished(queue, job)
     # The store waits 15 s for a lock and then fails, so a page that had waited would have left this.
     assert "database is locked" not in server.output
 
 
-@pytest.mark.parametrize("worker", ["sync", "gevent --preload"])
+@pytest.mark.parametrize(
+    ("networked_address", "worker"),
+    [("postgres", "sync"), *((kind, "gevent --preload") for kind in NETWORKED)],  # each driver must yield
+    indirect=["networked_address"],
+)
 def test_a_store_that_hangs_and_then_is_down(networked_address, project, worker):
     queue = PseudoCron(produce_only=True, **networked_address.settings)
     project.write("web.py", WEB)
@@ -49,7 +55,7 @@ def test_a_store_that_hangs_and_then_is_down(networked_address, project, worker)
         finished(queue, first)
         proxy.freeze()
         job = queue.add_task_to_queue("note", "during")
-        keep_visiting(server, 1.5)
+        keep_visiting(server, FRESH + 0.1)
         assert server.request(f"/_pseudocron/ping?token={token}")[0] == 202
         assert (
             "cannot" not in server.output.lower()

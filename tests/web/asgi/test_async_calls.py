@@ -24,7 +24,7 @@ def test_every_call_that_uses_the_store_has_a_twin_with_its_signature(home):
         assert hasattr(PseudoCron, name)
 
 
-def test_a_job_from_enqueue_to_result(cron):
+def test_a_job_from_enqueue_to_result(local_cron):
     @task
     def add(a: int, b: int) -> int:
         return pseudocron.current_job().step("sum", lambda: a + b)
@@ -37,7 +37,7 @@ def test_a_job_from_enqueue_to_result(cron):
         with pytest.raises(TimeoutError):
             await first.await_(0.01)
         waiting = asyncio.create_task(second.await_())
-        assert await cron.arun_due() == 2
+        assert await local_cron.arun_due() == 2
         assert (await waiting).result == 7
         found = await pseudocron.aget_job(first.id)
         assert (await found.aargs(), await found.aresult()) == ({"a": 1, "b": 2}, 3)
@@ -45,12 +45,12 @@ def test_a_job_from_enqueue_to_result(cron):
         assert [attempt.outcome for attempt in await found.ahistory()] == ["done"]
         assert await found.alogs() == []
         await found.adelete()
-        assert await cron.aget_job(first.id) is None
+        assert await local_cron.aget_job(first.id) is None
         await add.aschedule("hourly", key=1, kwargs={"a": 1, "b": 1})
         assert await add.aunschedule(1)
         with pytest.raises(InvalidInput):
             await add.aenqueue(1)
-        assert (await cron.aadd_task_to_queue("add", {"a": 1, "b": 1}, priority=3)).priority == 3
+        assert (await local_cron.aadd_task_to_queue("add", {"a": 1, "b": 1}, priority=3)).priority == 3
 
     asyncio.run(main())
 

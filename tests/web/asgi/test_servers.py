@@ -162,6 +162,7 @@ def test_limits_health_and_isolation(cron, project, serve):
 
 
 def test_a_job_that_outlasts_the_grace_has_stopped_before_the_apps_shutdown(cron, project, serve):
+    project.write("web.py", WEB + "    from pseudocron.runner import runner\n    runner.FIRST_GRACE = 0.1\n")
     server = serve("uvicorn")
     job = cron.add_task_to_queue("long")
     wait_for(project.notes)

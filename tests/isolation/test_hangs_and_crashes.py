@@ -1,4 +1,4 @@
-"""A job cannot hurt the site."""
+"""Jobs that hang or crash: in a process they cannot hurt the site, and in a thread they become visible."""
 
 import os
 import re

@@ -14,6 +14,8 @@ from tests.runner.parts import drain, hold, holders, only_on, outcomes
 from tests.support.crew import Crew, note
 from tests.support.waiting import wait_for
 
+pytestmark = only_on("sqlite")
+
 
 def stepped(_):
     job = current_job()
@@ -80,7 +82,6 @@ def work_done(crew):
     return [line.split()[0] for line in crew.notes()]
 
 
-@only_on("sqlite")
 @pytest.mark.parametrize("name", ["stepped", "stepped_async", "two_callbacks"])
 def test_a_job_stops_at_its_next_step_or_callback(crew, queue, name):
     job = queue.add_task_to_queue(name)
@@ -90,14 +91,12 @@ def test_a_job_stops_at_its_next_step_or_callback(crew, queue, name):
     assert (job.wait(30).state, work_done(crew)) == ("done", ["first", "second"])
 
 
-@only_on("sqlite")
 def test_an_at_most_once_job_runs_on(crew, queue):
     job = queue.add_task_to_queue("stepped", max_attempts=1)
     finish_first(crew, stop_during_first(crew))
     assert (outcomes(job), work_done(crew)) == (["done"], ["first", "second"])
 
 
-@only_on("sqlite")
 @pytest.mark.parametrize(("attempts", "state"), [(2, "waiting"), (1, "review")])
 def test_an_error_during_the_stop_is_not_charged(crew, queue, attempts, state):
     job = queue.add_task_to_queue("raising", max_attempts=attempts)
@@ -105,7 +104,6 @@ def test_an_error_during_the_stop_is_not_charged(crew, queue, attempts, state):
     assert (outcomes(job), job.state, job.attempts) == (["interrupted"], state, 0)
 
 
-@only_on("sqlite")
 def test_a_runner_that_is_leaving_gives_up_the_run_lock(crew, queue):
     export = queue.add_task_to_queue("hold", "first")
     stop_during_first(crew)

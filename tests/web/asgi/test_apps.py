@@ -290,7 +290,8 @@ def test_each_test_of_a_project_has_an_empty_store(project):
             cron_harness.assert_enqueued(job, count=1)
         """,
     )
-    run = project.start("python", "-m", "pytest")
+    only_our_plugin = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "-p pseudocron"}
+    run = project.start("python", "-m", "pytest", environ=only_our_plugin)
     assert run.wait(60) == 0, run.output
     assert not list(project.folder.rglob("real.db"))
 

@@ -48,13 +48,16 @@ async def enqueue_in_thread(options: Mapping[str, Any], enqueue: Callable[..., R
 
 
 async def _for_thread(given: Any, *, joins: bool) -> object:
-    from sqlalchemy.orm import scoped_session  # slow to import, and most apps never need it
+    from sqlalchemy.orm import Session, scoped_session  # slow to import, and most apps never need it
 
-    if isinstance(given, scoped_session):
-        return given()  # before leaving this thread, since a scoped session may belong to it
     # The async classes are told by their attributes, since importing them needs greenlet.
-    if not hasattr(given, "run_sync"):
-        given = given() if hasattr(given, "session_factory") else given
+    is_async_scope = hasattr(given, "session_factory") and not hasattr(given, "run_sync")
+    if is_async_scope or isinstance(given, scoped_session):
+        given = given()  # before leaving this thread, since a scoped session may belong to it
+    # A step looks for open transactions in the caller's context, and would miss one that the thread began.
+    session = getattr(given, "sync_session", given)
+    if context.running.get() and isinstance(session, Session) and not session.in_transaction():
+        session.begin()
     if not hasattr(given, "sync_session"):
         return given
     return AsyncSessionInThread(given.sync_session, await _connection(given) if joins else None, _off_loop)

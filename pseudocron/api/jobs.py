@@ -8,7 +8,7 @@ from pseudocron.jobs.job import Job
 from pseudocron.model import lanes
 from pseudocron.model.checks import Span, check_int, check_name, nearest, to_span
 from pseudocron.model.errors import InvalidInput
-from pseudocron.model.job import TASK_PREFIX
+from pseudocron.model.job import TASK_PREFIX, State
 from pseudocron.model.policy import check_queue, check_unique
 from pseudocron.model.record import SECOND
 from pseudocron.runner.runner import one_off
@@ -45,7 +45,7 @@ def find_jobs(
     runtime: Runtime,
     *,
     name: str | None = None,
-    state: str | Iterable[str] | None = None,
+    state: State | Iterable[State] | None = None,
     queue: str | None = None,
     unique: str | int | UUID | None = None,
     text: str | None = None,

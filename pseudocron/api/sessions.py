@@ -190,9 +190,12 @@ class _Pending:
         event.listen(session, "after_transaction_end", self._end)
 
     def add(self, call: Callable[[], None], previewed: dict[str, Record]) -> None:
-        session = self._session
+        from pseudocron.frameworks.sqlalchemy import note_enqueue
+
+        session: Any = self._session
         transaction = session.get_nested_transaction() or session.get_transaction() or session.begin()
         self.actions.append(_Action(transaction, call, previewed))
+        note_enqueue(session)
 
     def previews(self) -> Iterable[dict[str, Record]]:
         return (action.previewed for action in self.actions)

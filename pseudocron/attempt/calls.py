@@ -6,7 +6,7 @@ variables that a lambda captures. What the handler itself has from outside, such
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from datetime import date, time, timedelta
@@ -152,6 +152,8 @@ class _Reader:
             return "stored", fingerprint(converter.checked_dump(value) if converter.converts else value)
         if issubclass(kind, (*_SCALARS, time, timedelta)):  # such as a datetime that has no time zone
             return "text", ascii(value)
+        if issubclass(kind, Sequence):  # such as a row of a query's result
+            return self._each(value)
         return self._no_stored_form(value)
 
     def _carried_by(self, function: Any) -> object:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from pseudocron.attempt.calls import Call
-from pseudocron.attempt.failures import causes, to_stored
+from pseudocron.attempt.failures import causes
+from pseudocron.attempt.stored_errors import to_stored
 from pseudocron.jobs.steps import UNFINISHED, StepData, step_key
 from pseudocron.model.errors import StepFailure, StepUnmatched
 
@@ -78,7 +79,8 @@ class Replay:
             if first is not call.objects and not call.has_objects(first):
                 raise StepFailure(
                     f"Two uses of the step {step.name!r} differ only in functions or objects that cannot be "
-                    f"stored, so a retry could not tell them apart. {_advice(step.name)}"
+                    f"stored, so a retry could not tell them apart. Give each a name of its own. "
+                    f"{_advice(step.name)}"
                 )
             if name.unmatched and (stored := name.take(call)):
                 return stored
@@ -212,4 +214,4 @@ def _unfinished(use: Use) -> StepData:
 
 
 def _advice(name: str) -> str:
-    return f'Put an id in its name, as in job.step(f"{name} {{item.id}}", ...)'
+    return f'In a loop, put an id in its name, as in job.step(f"{name} {{item.id}}", ...)'

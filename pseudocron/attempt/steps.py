@@ -18,9 +18,10 @@ from pseudocron.args.converters import Converter
 from pseudocron.args.results import result_converter
 from pseudocron.attempt.calls import NO_CALL, Call, Surroundings, describe
 from pseudocron.attempt.claim import Edit, RunningAttempt
-from pseudocron.attempt.failures import Rebuilder, is_clean_exit
+from pseudocron.attempt.failures import is_clean_exit
 from pseudocron.attempt.order import StoredOrder
 from pseudocron.attempt.replay import Replay, Use
+from pseudocron.attempt.stored_errors import Rebuilder, raise_missing
 from pseudocron.context import running
 from pseudocron.jobs import steps
 from pseudocron.jobs.job import decode_step_result, encode_step_result
@@ -32,6 +33,7 @@ from pseudocron.model.errors import (
     InvalidInput,
     JobCancelled,
     JobStopped,
+    JobTimedOut,
     LeaseLost,
     StepFailure,
     StepUnmatched,
@@ -85,6 +87,7 @@ class Steps:
         self._left_callback = ""  # the last to have returned or raised, after which it cancels nothing itself
         self._tasks: list[asyncio.Task[Any]] = []  # those that are in a step on a loop that others share
         self._ending: JobStopped | None = None  # how the attempt ends, whatever the handler catches
+        self._has_ended = False
         self._waiter: object = None  # the task or thread that is in a sleep or a wait
         self._wait: Wait | None = None
         self._messages_seen = 0
@@ -196,26 +199,15 @@ class Steps:
 
     def real_ending(self, error: BaseException | None) -> BaseException | None:
         """What ends the attempt, given what the handler raised."""
+        self._has_ended = True
         if isinstance(error, LeaseLost | JobCancelled):
             return error
         if self._ending and (error is None or not isinstance(self._ending, Suspended)):
             return self._ending
-        return (error and self._unfaithful_replay(error)) or error
-
-    def _unfaithful_replay(self, error: BaseException) -> StepFailure | None:
-        """If the job failed on an incomplete replayed error, refuse the retry: it would rerun that step."""
-        if (replay := self._replay) is None:
-            return None
-        if isinstance(error, AttributeError) and (use := replay.replayed_failure(error.obj)):
-            lacks = f"its attribute {error.name!r}, which cannot be stored"
-        elif (use := replay.replayed_failure(error)) and use.lost_class:
-            lacks = "its class, which is not loaded or cannot be made again"
-        else:
-            return None
-        return StepFailure(
-            f"The step {use.step.name!r} failed in an earlier attempt, and its error was raised again "
-            f"without {lacks}. Catch the error inside the step's function, and return what the job needs"
-        )
+        # An `except` may have missed a replayed error for want of its class. A retry would rerun that step.
+        if error and self._replay and (use := self._replay.replayed_failure(error)) and use.lost_class:
+            return _incomplete_error(use, "its class, which is not loaded or cannot be made again")
+        return error
 
     def add_to(self, outcome: Outcome, error: BaseException) -> None:
         """Complete the outcome of an attempt that did not succeed."""
@@ -229,7 +221,7 @@ class Steps:
             replay.keep_cancellations()
         raisers = replay.raisers_of(error)
         failed = bool(outcome.traceback) or outcome.kind == "retry"
-        if failed and not isinstance(error, StepFailure | WaitTimedOut):
+        if failed and not isinstance(error, StepFailure | WaitTimedOut | JobTimedOut):
             replay.forget(raisers or None)
         else:  # only a failure that the job did not catch, such as a NeedsReview from inside the step
             replay.forget([use for use in raisers if any(use.error is one for one in leaves(error))])
@@ -279,11 +271,17 @@ class Steps:
 
     def _give_stored(self, use: Use, converter: Converter) -> Any:
         if use.step.error:
-            error, has_own_class = self._rebuilder.rebuild(use.step.error)
+            error, has_own_class = self._rebuilder.rebuild(use.step.error, partial(self._refuse_use, use))
             use.lost_class = not has_own_class
             self.load().note_failure(use, error)
             raise error
         return self._typed(use, converter, self._stored_result(use.key))
+
+    def _refuse_use(self, use: Use, lacking: str) -> NoReturn:
+        """Something has used a part of a replayed error that was not stored."""
+        if self._has_ended:  # so it is not the job, but a log handler or the receiver of a signal
+            raise_missing(lacking)
+        self._end_with(_incomplete_error(use, lacking))
 
     async def _replay_async(self, use: Use, converter: Converter) -> Any:
         if use.step.cancelled:
@@ -291,6 +289,8 @@ class Steps:
                 await asyncio.Future()  # until the job cancels it again, and so takes the same path
             except asyncio.CancelledError as error:
                 self.load().note_cancellation(use, error)
+                if self._attempt.past_time_limit():  # the job no longer cancels it, and would wait again
+                    self.load().forget([use])
                 raise
         # The step did end, so a time-out must not hide that now.
         loop, is_alone = self._attempt.loop, asyncio.current_task() is self._attempt.task
@@ -499,6 +499,13 @@ class Steps:
             self._wait = wait
             words = f"Waits for the message {wait.name!r}" if wait.message else f"Sleeps: {wait.name}"
             self._end_with(Suspended(words))
+
+
+def _incomplete_error(use: Use, lacking: str) -> StepFailure:
+    return StepFailure(
+        f"The step {use.step.name!r} failed in an earlier attempt, and its error was raised again "
+        f"without {lacking}. Catch the error inside the step's function, and return what the job needs"
+    )
 
 
 def _end_wait(_change: Change, data: JobData) -> None:

@@ -37,6 +37,12 @@ def has_uncommitted_writes() -> bool:
     return any(one in _written or _has_unflushed_changes(one.session) for one in transactions)
 
 
+def note_enqueue(session: Session) -> None:
+    """A job that waits for the session's commit is lost with a rollback, as a write is."""
+    if transaction := session.get_transaction():
+        _written.add(transaction)
+
+
 def _if_open(reference: ref[SessionTransaction]) -> SessionTransaction | None:
     transaction = reference()
     return transaction if transaction and transaction.session.get_transaction() is transaction else None

@@ -1,5 +1,7 @@
 """The records of a job's steps, and of its messages. A message is kept until a wait takes it."""
 
+from typing import TypeAlias
+
 import msgspec
 
 from pseudocron.jobs.transitions import Change
@@ -17,10 +19,13 @@ class StoredError(msgspec.Struct, omit_defaults=True):
     """An exception that a step raised."""
 
     classes: list[str]  # its class and that one's bases, each as "module:qualified name"
-    args: str = "[]"  # encoded, as is each attribute
-    attributes: dict[str, str] = {}
     text: str = ""  # what `str` gave
+    args: "list[StoredValue]" = []
+    attributes: "dict[str, StoredValue]" = {}
     parts: "list[StoredError]" = []  # of an exception group
+
+
+StoredValue: TypeAlias = str | StoredError | None  # JSON, another exception, or None if it cannot be stored
 
 
 class StepData(Body):

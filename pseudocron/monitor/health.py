@@ -85,6 +85,10 @@ def check(runtime: Runtime) -> Health:
         runtime.log.seldom("health", logging.ERROR, "A health check raised", error=error)
         message = f"The checks stopped at a {type(error).__name__}."
         findings.append(Finding("health", "error", message, "The log has the traceback."))
+    # Outside the checks, since this matters most before there is a store.
+    if release := runtime.store_choice.release_folder:
+        message = f"The store is in the release folder {release}, so a server refuses to start."
+        findings.append(Finding("durability", "error", message, runtime.store_choice.release_advice))
     return Health(sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.level)))
 
 
@@ -95,9 +99,8 @@ def _store(reading: Reading) -> Iterator[Finding]:
         yield Finding("durability", "warning", f"{problem.removesuffix('.')}.", advice)
     if runtime.store_choice.is_ephemeral:
         message = "The store is inside a container and not on a volume, so jobs vanish with the container."
-        yield Finding(
-            "durability", "warning", message, f"Mount a volume at {runtime.instance}, or set `store`."
-        )
+        advice = f"Mount a volume at {runtime.instance.resolve()}, or set `store`."
+        yield Finding("durability", "warning", message, advice)
 
 
 def _runner(reading: Reading) -> Iterator[Finding]:

@@ -78,7 +78,7 @@ class Upkeep:
         overdue = {one.claim for one in running if one.past_time_limit(times=2 if one.loop else 1)}
         for attempt in running:
             if attempt.claim in overdue and attempt.claim not in self._overdue and not attempt.has_hard_limit:
-                message = "Job %s (%s) is past its time limit, and keeps its thread until it returns"
+                message = "Job %s (%s) is past its time limit, and goes on until it returns"
                 claim = attempt.claim
                 self._site.log(logging.WARNING, message, claim.id, claim.data.name, job=claim.log_fields)
         self._overdue = overdue

@@ -83,14 +83,27 @@ class StoreChoice(NamedTuple):
             return False
         return hosts.container_without_volume(self.instance / "pseudocron")
 
+    @property
+    def release_folder(self) -> Path | None:
+        """The one that holds the default store, if the next deploy would leave that behind."""
+        if self.settings.store or self.testing:
+            return None
+        return hosts.release_folder(self.instance / "pseudocron")
+
+    @property
+    def release_advice(self) -> str:
+        return (
+            f"Make {self.instance} a link to a folder that all releases share, and move any store that "
+            "the last release has there. Or set PSEUDOCRON_STORE to a lasting place, such as "
+            "sqlite:////var/lib/mysite/jobs.db."
+        )
+
     def refuse_if_ephemeral(self, *, at_start: bool) -> None:
         """Raise if a deployed site would lose its jobs. A container that someone works in is let through.
 
         At start only a server is refused, since builds and migrations load the app without its volume.
         """
-        if self.settings.store or self.testing:
-            return
-        release = hosts.release_folder(self.instance / "pseudocron")
+        release = self.release_folder
         if not (release or self.is_ephemeral):
             return
         platform, serves = hosts.platform_name(), _may_serve(has_app=at_start)
@@ -99,16 +112,14 @@ class StoreChoice(NamedTuple):
         if release:
             raise SettingsError(
                 f"The setting 'store' is required in the release folder {release}: the next deploy would "
-                f"leave queued jobs behind there. Make {self.instance} a link to a folder that all releases "
-                "share, or set PSEUDOCRON_STORE to a lasting place, such as "
-                "sqlite:////var/lib/mysite/jobs.db."
+                f"leave queued jobs behind there. {self.release_advice}"
             )
         if platform or (serves and _is_containers_main()):
             place = f"on {platform}" if platform else "in this container"
             raise SettingsError(
                 f"The setting 'store' is required {place}: "
-                f"{self.instance} is not on a volume, so a deploy would lose queued jobs. Mount a volume "
-                "there, or set PSEUDOCRON_STORE to a postgresql://, mysql:// or redis:// URL. "
+                f"{self.instance.resolve()} is not on a volume, so a deploy would lose queued jobs. "
+                "Mount a volume there, or set PSEUDOCRON_STORE to a postgresql://, mysql:// or redis:// URL. "
                 "If the jobs may be lost, set it to sqlite:///pseudocron/store.db."
             )
 
@@ -126,7 +137,7 @@ class StoreChoice(NamedTuple):
                 logging.WARNING,
                 "pseudocron's store is inside a container and not on a volume, so waiting jobs vanish "
                 "with the container. Mount a volume at %s, or set PSEUDOCRON_STORE.",
-                self.instance,
+                self.instance.resolve(),
             )
 
 

@@ -2,12 +2,15 @@
 
 import asyncio
 import json
+import logging
+import sqlite3
 import subprocess
 from contextlib import suppress
 from urllib.error import HTTPError
 
 import pydantic
 import pytest
+import sqlalchemy as sa
 
 from pseudocron import Fail, NeedsReview, Retry, current_job, task
 from pseudocron.jobs import steps
@@ -147,6 +150,19 @@ def test_an_error_of_the_jobs_own_forgets_every_failure(flow):
     assert (flow.run(program).state, "".join(shop.calls)) == ("done", "abcac")
 
 
+def test_a_time_limit_forgets_no_failure(flow, clock):
+    shop = Shop(card=[Declined(51)])
+
+    async def program():
+        paid_by = await pay(flow, shop)
+        clock.advance(11 if current_job().attempt == 1 else 0)
+        await flow.step("ship", shop.do, "ship")
+        return paid_by
+
+    job = flow.run(program, timeout=10)
+    assert (job.result, job.attempts, shop.calls) == ("invoice", 2, ["card", "invoice", "ship"])
+
+
 def test_tries_in_a_loop_that_all_failed_are_all_made_again(flow):
     shop = Shop(card=[OSError() for _ in range(4)])
 
@@ -221,21 +237,72 @@ def test_an_error_that_cannot_be_made_again_fails_the_job_and_repeats_nothing(sy
     assert "Catch the error inside the step's function" in job.error
 
 
-@pytest.mark.parametrize("attribute", ["code", "response"])
-def test_a_job_that_needs_an_attribute_gets_it_or_fails_at_once(flow, attribute):
-    shop = Shop(card=[Declined(51, response=object())])
+def handled_twice(flow, error, read):
+    """A job that reads a step's error before a sleep, and its replay after it."""
+    shop, seen = Shop(card=[error]), []
 
     async def program():
         try:
             await flow.step("card", shop.do, "card")
-        except Declined as error:
-            value = getattr(error, attribute)
+        except Exception as caught:
+            with suppress(Exception):
+                seen.append(read(caught))
         await flow.sleep()
-        return value
 
     job = flow.resume(flow.run(program), 60)
     assert (job.attempts, shop.calls) == (1, ["card"])
-    assert job.result == 51 if attribute == "code" else "its attribute 'response'" in job.error
+    return job, seen
+
+
+class Response:
+    status = 402
+
+
+def failed_query():
+    with sa.create_engine("sqlite://", poolclass=sa.NullPool).connect() as connection:
+        return raised_by(connection.exec_driver_sql, "select * from nothing")
+
+
+def with_response():
+    return Declined(51, response=Response())
+
+
+STORED_PARTS = {
+    "attribute": (with_response, lambda error: (type(error), error.code)),
+    "presence": (with_response, lambda error: (hasattr(error, "response"), error.response is None)),
+    "inner error": (failed_query, lambda error: (type(error.orig), str(error.orig), str(error))),
+    "cause": (failed_query, lambda error: error.__cause__.sqlite_errorcode == sqlite3.SQLITE_ERROR),
+    "arg beside an object": (lambda: ValueError(7, Response()), lambda error: error.args[0]),
+    "logged": (ERRORS["http"], lambda error: logging.getLogger("shop").error("No card", exc_info=error)),
+    "logged with its object": (
+        lambda: raised_by(getattr, Response(), "state"),
+        lambda error: logging.getLogger("shop").error("No card", exc_info=error),
+    ),
+}
+
+
+@pytest.mark.parametrize("part", STORED_PARTS)
+def test_a_replay_reads_the_same_from_an_error(sync_flow, part):
+    make, read = STORED_PARTS[part]
+    job, (first, again) = handled_twice(sync_flow, make(), read)
+    assert (job.state, again) == ("done", first)
+
+
+LOST_PARTS = {
+    "attribute": lambda error: error.response.status,
+    "with a default": lambda error: getattr(getattr(error, "response", None), "status", 0),
+    "truth": lambda error: bool(error.response),
+    "class": lambda error: isinstance(error.response, Response),
+    "comparison": lambda error: error.response == "",
+    "text": lambda error: f"{error.response}",
+}
+
+
+@pytest.mark.parametrize("part", LOST_PARTS)
+def test_a_replay_that_uses_what_could_not_be_stored_fails_at_once(flow, part):
+    job, seen = handled_twice(flow, with_response(), LOST_PARTS[part])
+    assert (job.state, len(seen)) == ("failed", 1)
+    assert "its attribute 'response', which cannot be stored" in job.error
 
 
 @pytest.mark.parametrize("catches", ["its base", "its class"])
@@ -305,6 +372,24 @@ def test_a_step_that_the_job_timed_out_times_out_again(async_flow, then):
 class Unhurried:
     def reschedule(self, when):
         pass
+
+
+def test_a_time_out_that_the_job_no_longer_sets_costs_one_attempt(async_flow, clock):
+    limits = [0]
+
+    async def card():
+        return await (asyncio.Future() if current_job().attempt == 1 else asyncio.sleep(0, "card"))
+
+    async def program():
+        if not limits and current_job().attempt == 1:
+            asyncio.get_running_loop().call_soon(clock.advance, 11)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limits.pop() if limits else None):
+                return await current_job().step("card", card)
+        await async_flow.sleep()
+
+    job = async_flow.resume(async_flow.run(program, timeout=10), 60)
+    assert (job.result, job.attempts) == ("card", 2)
 
 
 @pytest.mark.parametrize("moment", ["before it starts", "as it is stored"])

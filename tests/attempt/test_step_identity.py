@@ -1,8 +1,9 @@
 """A step is its name and its arguments: it returns its own result, and never repeats once it has finished."""
 
 import asyncio
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from contextvars import copy_context
 from dataclasses import dataclass
 from datetime import date, datetime
@@ -79,6 +80,17 @@ def through_a_lambda(send, job, person):
     return job.step("send", lambda: send(person.name))
 
 
+def sqlalchemy_row(who):
+    with sa.create_engine("sqlite://", poolclass=sa.NullPool).connect() as connection:
+        return connection.execute(sa.select(sa.literal(who))).one()
+
+
+def driver_row(who):
+    with closing(sqlite3.connect(":memory:")) as connection:
+        connection.row_factory = sqlite3.Row
+        return connection.execute("select ?", [who]).fetchone()
+
+
 SPELLINGS = {
     "keyword": lambda send, job, who: job.step("send", send, who=who),
     "closure": lambda send, job, who: job.step("send", lambda: send(who)),
@@ -87,6 +99,8 @@ SPELLINGS = {
     "dict": lambda send, job, who: job.step("send", lambda row: send(row["to"]), {"to": who}),
     "model": lambda send, job, who: job.step("send", lambda one: send(one.name), Customer(name=who)),
     "captured model": lambda send, job, who: through_a_lambda(send, job, Customer(name=who)),
+    "result row": lambda send, job, who: job.step("send", lambda row: send(row[0]), sqlalchemy_row(who)),
+    "driver's row": lambda send, job, who: job.step("send", lambda row: send(row[0]), driver_row(who)),
     "method": lambda send, job, who: job.step("send", Person(who).mail, send),
     "end of a long list": lambda send, job, who: job.step("send", lambda to: send(to[-1]), [0] * 900 + [who]),
 }
@@ -142,7 +156,7 @@ def test_two_values_are_told_apart_or_refused(sync_flow, pair):
         return results
 
     job = sync_flow.run(program)
-    assert job.result == [False, True] or (job.attempts == 1 and "Put an id in its name" in job.error)
+    assert job.result == [False, True] or (job.attempts == 1 and "put an id in its name" in job.error)
 
 
 def test_the_order_of_a_dict_or_of_keywords_does_not_matter(flow):
@@ -278,7 +292,7 @@ def test_uses_that_differ_only_in_objects_fail_the_job_before_the_second_runs(fl
 
     job = flow.run(program)
     assert (job.state, job.attempts, mailer.sent) == ("failed", 1, ["ann"])
-    assert "Put an id in its name" in job.error
+    assert "put an id in its name" in job.error
 
 
 def test_an_object_beside_an_id_does_no_harm(flow):

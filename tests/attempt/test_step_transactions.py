@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
-from pseudocron import current_job
+from pseudocron import current_job, task
 
 
 class Base(orm.DeclarativeBase): ...
@@ -118,6 +118,40 @@ def test_nor_is_one_that_commits_each_statement(sync_flow, engine):
             return await sync_flow.step("charge", lambda: 7)
 
     assert sync_flow.run(program).result == 7
+
+
+@pytest.mark.parametrize("commits", [False, True])
+def test_a_job_that_waits_for_the_sessions_commit_counts_as_a_write(sync_flow, engine, commits):
+    notify = task(name="notify")(lambda: None)
+
+    def place(session):
+        notify.using(on_commit=session).enqueue()
+        if commits:
+            session.commit()
+
+    async def program():
+        with orm.Session(engine) as session:
+            await sync_flow.step("place", place, session)
+
+    job = sync_flow.run(program)
+    assert job.state == "done" if commits else "uncommitted writes" in job.error
+
+
+@pytest.mark.parametrize("commits", [False, True])
+def test_so_does_one_that_waits_for_an_async_session(async_flow, async_engine, commits):
+    notify = task(name="notify")(lambda: None)
+
+    async def place(session):
+        await notify.using(on_commit=session).aenqueue()
+        if commits:
+            await session.commit()
+
+    async def program():
+        async with AsyncSession(async_engine) as session:
+            await current_job().step("place", place, session)
+
+    job = async_flow.run(program)
+    assert job.state == "done" if commits else "uncommitted writes" in job.error
 
 
 def test_a_step_may_have_a_transaction_of_its_own(flow, engine):

@@ -54,7 +54,7 @@ def search():
 
 
 def overdue(server):
-    return server.output.count("is past its time limit, and keeps its thread")
+    return server.output.count("is past its time limit, and goes on")
 
 
 @pytest.mark.parametrize("kind", REPLACING_WORKERS)

@@ -83,3 +83,18 @@ def test_only_a_newly_finished_step_restarts_the_count(hold, cut_off):
     assert job.refresh().attempts == 0
     cut_off()
     assert job.refresh().attempts == 1
+
+
+def test_an_error_that_is_raised_during_a_shutdown_is_only_a_cut_off(local_cron):
+    """The shutdown may be its cause, as when the signal reaches the job's subprocess."""
+    runner = one_off(local_cron.runtime.services)
+
+    @task(max_attempts=2, retry_on=KeyError)
+    def export():
+        runner.stop(30)
+        raise OSError("killed")
+
+    job = export.enqueue()
+    runner.drain()
+    assert (outcomes(job), job.state, job.attempts) == (["interrupted"], "waiting", 0)
+    assert "Raised during a shutdown: OSError: killed" in job.error

@@ -272,6 +272,17 @@ def test_a_release_folder_refuses_a_server_but_lets_a_build_load_the_app(project
     assert project.notes()[0].startswith(outcome)
 
 
+def test_doctor_tells_of_a_release_folder(project):
+    (project.folder / "releases/1").mkdir(parents=True)
+    project.write(
+        "releases/1/app.py", "import flask, pseudocron; pseudocron.PseudoCron(app := flask.Flask('app'))"
+    )
+    (project.folder / "current").symlink_to("releases/1")
+    process = project.start("sh", "-c", f"cd current && exec {PYTHON} -m pseudocron --app app:app doctor")
+    assert process.wait(60) == 1
+    assert "in the release folder" in process.output
+
+
 @pytest.fixture
 def container(project):
     """Runs a shell command as process 1 of a namespace of its own, and returns what the site noted."""

@@ -15,8 +15,8 @@ FILE_JOBS = 1000  # Huey's file queue slows down as it grows, so a larger number
 
 # store, peer, drain target, enqueue target
 RACES = [
-    ("sqlite", peers.huey, "3x, then 5x", "1.2x"),
-    ("redis", peers.huey, "3x", "0.9x"),
+    ("sqlite", peers.huey, "6x", "1.3x"),
+    ("redis", peers.huey, "8x", "0.9x"),
     ("postgres", peers.pgqueuer, "2x", "1.5x"),
     ("postgres", peers.huey, "2x", "1.5x"),
     ("files", peers.huey, "1x", "none"),

@@ -191,7 +191,8 @@ def _pass_some(change: Change) -> bool:
     records: list[Record] = []
     while not records and progress.stage < len(_PASS):
         prefix = _PASS[progress.stage]
-        records = change.scan(list(change.store.lanes(prefix)), _CHUNK_OF_ENDED, progress.after)
+        size = _CHUNK if prefix == lanes.HELD else _CHUNK_OF_ENDED
+        records = change.scan(list(change.store.lanes(prefix)), size, progress.after)
         if prefix != lanes.HELD:
             records = [record for record in records if record.at <= progress.until]
         if records:

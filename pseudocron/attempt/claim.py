@@ -70,8 +70,11 @@ class Claim(msgspec.Struct, eq=False):
         return record.rev == self.record.rev or read_job(record.body).claims <= self.data.claims
 
     def update(self, record: Record | None, read_at: float, data: JobData | None = None) -> None:
-        """Take in the job's record as it is now stored, and so learn of a cancellation or a lost lease."""
-        if record is None or not self.covers(record):
+        """Take in the job's record as it is now stored, and so learn of a cancellation or a lost lease.
+
+        `data` is its body, from a runner that has just written it under this claim.
+        """
+        if record is None or not (data or self.covers(record)):
             self.stop = LeaseLost("Another runner has taken over this job")
             return
         if record.rev != self.record.rev:
@@ -179,8 +182,8 @@ class RunningAttempt(msgspec.Struct, eq=False):
 
     def now(self) -> int:
         # Asking a networked store for the time can fail, and nothing may come between a job and its outcome.
-        if self.site.clock:
-            return self.site.now()
+        if self.holder.site.clock:
+            return self.holder.site.now()
         return self.claim.clock_offset + int(monotonic() * SECOND)
 
     async def off_loop(self, call: Callable[..., Result], *args: Any) -> Result:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from pseudocron.attempt.claim import Claim, Edit, RunningAttempt
 from pseudocron.jobs import attachments
 from pseudocron.jobs.changes import change_jobs
@@ -259,7 +261,7 @@ def _save(change: Change, request: _Checkpoint) -> tuple[Record | None, JobData 
     record = _owned(change, claim)
     if record is None:
         return None, None
-    data = read_job(record.body)
+    data = replace(claim.data) if record is claim.record else read_job(record.body)
     if attempt := claim.attempt:
         data.started, data.progress = attempt.started, attempt.progress or data.progress
         if attempt.has_hard_limit:

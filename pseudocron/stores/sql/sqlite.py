@@ -22,7 +22,11 @@ _decode_records = msgspec.json.Decoder(list[Record]).decode
 
 
 class Sqlite(Dialect):
-    """Reads come back as one JSON value: sqlite3 gives up the GIL for each row, and busy threads keep it."""
+    """Reads come back as one JSON value: sqlite3 gives up the GIL for each row, and busy threads keep it.
+
+    Writes say OR FAIL, so that SQLite keeps no journal for undoing that one statement. If one fails, its
+    whole transaction or savepoint is rolled back anyway.
+    """
 
     name = "sqlite"
     begin = "BEGIN IMMEDIATE"
@@ -88,7 +92,9 @@ class Sqlite(Dialect):
         try:
             with self.transaction(cursor):
                 ids = one_row(cursor, f"SELECT json_group_array(rowid) FROM ({first})", (names, due, limit))
-                cursor.execute(f"UPDATE {self.table} SET lane = ?, rev = ? WHERE {chosen}", (into, rev, *ids))
+                cursor.execute(
+                    f"UPDATE OR FAIL {self.table} SET lane = ?, rev = ? WHERE {chosen}", (into, rev, *ids)
+                )
                 return self._records(cursor, f"{self.table} WHERE {chosen}", ids, True, cursor.rowcount)
         finally:
             cursor.execute("PRAGMA synchronous = FULL")
@@ -109,7 +115,7 @@ class Sqlite(Dialect):
             else:
                 values += each.key, each.lane, each.at, each.body, each.payload, rev
         try:
-            cursor.execute(f"INSERT {self._into} {_rows(6, len(values) // 6)}", values)
+            cursor.execute(f"INSERT OR FAIL {self._into} {_rows(6, len(values) // 6)}", values)
         except sqlite3.IntegrityError:
             return 0
         return len(batch)
@@ -123,7 +129,7 @@ class Sqlite(Dialect):
         else:
             rest = f"""lane = column1, at = column2, body = column3
                 FROM (VALUES {_rows(5, len(batch))}) WHERE key = column4 AND rev = column5"""
-        return int(cursor.execute(f"UPDATE {self.table} SET rev = ?, {rest}", values).rowcount)
+        return int(cursor.execute(f"UPDATE OR FAIL {self.table} SET rev = ?, {rest}", values).rowcount)
 
     def delete(self, cursor: Cursor, batch: Sequence[Record], rev: int) -> int:
         if len(batch) == 1:

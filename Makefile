@@ -19,6 +19,7 @@ chaos: $(VENV)/.dev
 	$(BIN)/python -m tests.chaos --jobs 50000 --faults 200
 
 bench: $(VENV)/.bench
+	$(BIN)/python -m compileall -q pseudocron  # as pip does, or start-up times would include compiling
 	$(BIN)/python -m benchmarks
 
 $(BIN)/python:

@@ -36,12 +36,13 @@ _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), _NoRedire
 
 
 class Process(subprocess.Popen):
-    log: Path
+    logs: list[Path]
     url = ""
 
     @property
     def output(self):
-        return self.log.read_text(errors="replace")
+        """What it printed, and then its access log."""
+        return "".join(log.read_text(errors="replace") for log in self.logs)
 
     def request(self, path="/", data=None, headers=None):
         """The status and text of one request."""
@@ -83,7 +84,7 @@ class Project:
                 start_new_session=True,
                 **options,
             )
-        process.log = log
+        process.logs = [log]
         self._processes.append(process)
         return process
 
@@ -95,6 +96,10 @@ class Project:
 
     def gunicorn(self, *options, app="web:app", environ=None):
         """Serve on a socket that is bound first, so that no other test can take the port. Makes no visit."""
+        # An unbuffered `print` writes each argument by itself. In a shared file, a request's line could
+        # land between two of them.
+        access_log = self.folder / f"process-{len(self._processes)}.access"
+        access_log.touch()
         with socket.create_server(("127.0.0.1", 0)) as listener:
             fd = listener.fileno()
             command = [
@@ -104,11 +109,12 @@ class Project:
                 "--bind",
                 f"fd://{fd}",
                 "--access-logfile",
-                "-",
+                access_log,
                 *options,
                 app,
             ]
             server = self.start(*command, environ=environ, pass_fds=[fd])
+            server.logs.append(access_log)
             server.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         wait_for(lambda: "Booting worker" in server.output or server.poll() is not None)
         assert server.poll() is None, server.output

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol, cast
 
+from pseudocron import context
 from pseudocron.jobs import enqueue
 from pseudocron.jobs.job import Job
 from pseudocron.model.errors import InvalidInput, PseudoCronError
@@ -190,12 +191,13 @@ class _Pending:
         event.listen(session, "after_transaction_end", self._end)
 
     def add(self, call: Callable[[], None], previewed: dict[str, Record]) -> None:
-        from pseudocron.frameworks.sqlalchemy import note_enqueue
-
         session: Any = self._session
         transaction = session.get_nested_transaction() or session.get_transaction() or session.begin()
         self.actions.append(_Action(transaction, call, previewed))
-        note_enqueue(session)
+        if context.running.get():  # the import adds listeners to every session, which only a job needs
+            from pseudocron.frameworks.sqlalchemy import note_enqueue
+
+            note_enqueue(session)
 
     def previews(self) -> Iterable[dict[str, Record]]:
         return (action.previewed for action in self.actions)

@@ -282,3 +282,19 @@ def test_djangos_atomic_may_be_inside_a_step_but_not_around_it(project):
     for state, attempts, error in jobs.values():
         assert (state, attempts) == ("failed", 1)
         assert "'charge' was not started: the job has an atomic() block open" in error
+
+
+def test_an_enqueue_outside_a_job_adds_no_listener_to_other_sessions(project):
+    output = project.python("""
+        import sqlalchemy as sa
+        from sqlalchemy import orm
+        from pseudocron import PseudoCron, task
+
+        cron = PseudoCron(store="sqlite:///jobs.db")
+        with orm.Session(sa.create_engine("sqlite://")) as session:
+            job = task(name="notify")(lambda: None).using(on_commit=session).enqueue()
+            session.commit()
+        other = orm.Session().dispatch
+        print(job.refresh().state, len(other.after_begin), len(other.after_transaction_create))
+    """)
+    assert output.split() == ["waiting", "0", "0"]

@@ -103,7 +103,7 @@ def type_params_of(thing: object) -> tuple[Any, ...]:
 
 def source_of(function: Any) -> Any:
     """The function that holds a callable's annotations."""
-    source = inspect.unwrap(function) if hasattr(function, "__wrapped__") else function
+    source = inspect.unwrap(function)
     if isinstance(source, functools.partial):
         return source_of(source.func)
     return source if inspect.isroutine(source) or not callable(source) else type(source).__call__

@@ -182,8 +182,8 @@ class RunningAttempt(msgspec.Struct, eq=False):
 
     def now(self) -> int:
         # Asking a networked store for the time can fail, and nothing may come between a job and its outcome.
-        if self.holder.site.clock:
-            return self.holder.site.now()
+        if self.site.clock:
+            return self.site.now()
         return self.claim.clock_offset + int(monotonic() * SECOND)
 
     async def off_loop(self, call: Callable[..., Result], *args: Any) -> Result:

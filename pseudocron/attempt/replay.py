@@ -198,9 +198,6 @@ class Replay:
         if not self._unsaved and finished is None:
             return []
         with self._lock:
-            if finished and not self._unsaved and finished.unrecorded and finished.unrecorded[0] is finished:
-                finished.unrecorded.popleft()  # the usual case: steps that succeed, one after the other
-                return []
             uses = dict(self._unsaved)
             self._unsaved.clear()
             # Uses that run side by side may end in any order. One that is still under way gets a record too,

@@ -1,6 +1,5 @@
 """The records of a job's steps, and of its messages. A message is kept until a wait takes it."""
 
-from functools import lru_cache
 from typing import TypeAlias
 
 import msgspec
@@ -60,11 +59,10 @@ class StepData(Body):
 
 
 read_step = reader(StepData)
-_digest = lru_cache(maxsize=1024)(digest)  # the jobs of a task mostly take the same steps
 
 
 def step_key(job_key: str, callback: str, name: str, turn: int) -> str:
-    return f"step:{job_id(job_key)}:{_digest(callback, name, str(turn))}"
+    return f"step:{job_id(job_key)}:{digest(callback, name, str(turn))}"
 
 
 def key_of(job_key: str, step: StepData) -> str:

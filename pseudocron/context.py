@@ -6,19 +6,24 @@ test or that all open instances use one store.
 
 import sys
 import weakref
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pseudocron.model.errors import NoInstance
 
 if TYPE_CHECKING:
     from pseudocron.runtime import Runtime
 
+Result = TypeVar("Result")
+
 EXTENSION = "pseudocron"
 
 running: ContextVar[Any] = ContextVar("pseudocron.running", default=None)  # the RunningAttempt
 chosen: ContextVar[Any] = ContextVar("pseudocron.runtime", default=None)  # the Runtime, outside an app
+serving: ContextVar[Any] = ContextVar("pseudocron.serving", default=None)  # the Request
 
 _runtimes: "list[weakref.ref[Runtime]]" = []
 # The newest site is kept alive so that a bare `PseudoCron(...)` statement works. So is the newest with
@@ -34,6 +39,16 @@ def django_apps() -> Any:
     """Django's app registry, once `django.setup()` has loaded the apps. Imports nothing."""
     apps = getattr(sys.modules.get("django.apps"), "apps", None)
     return apps if apps is not None and apps.apps_ready else None
+
+
+def in_transactions_thread(call: Callable[[], Result]) -> Awaitable[Result]:
+    """`in_thread`, for a call that follows the app's transaction."""
+    if django_project:
+        # Django keeps a transaction in one thread, and this is how its own async calls get there.
+        return import_module("asgiref.sync").sync_to_async(lambda: call())()  # type: ignore[no-any-return]
+    from pseudocron.util.coroutines import in_thread  # our pytest plugin must not load asyncio
+
+    return in_thread(call)
 
 
 def register(runtime: "Runtime") -> None:
@@ -59,12 +74,14 @@ def live_runtimes() -> "list[Runtime]":
 
 
 def runtime_in_use() -> "Runtime | None":
-    """The site of the current Flask app or running job."""
+    """The site of the current Flask app, running job or request."""
     flask: Any = sys.modules.get("flask")  # our pytest plugin imports this module, and must not load Flask
     in_app = hasattr(flask, "has_app_context") and flask.has_app_context()
     if in_app and (runtime := flask.current_app.extensions.get(EXTENSION)):
         return runtime  # type: ignore[no-any-return]
-    return attempt.site if (attempt := running.get()) else chosen.get()  # type: ignore[no-any-return]
+    if attempt := running.get():
+        return attempt.site  # type: ignore[no-any-return]
+    return chosen.get() or ((request := serving.get()) and request.site)  # type: ignore[no-any-return]
 
 
 def _newest_of_each_store() -> "list[Runtime]":

@@ -146,9 +146,7 @@ class PseudoCron(StoreMethods, Wrapper):
         if runtime_of(quart or app):
             raise InvalidInput("This app already has a PseudoCron")
         if not quart and (context.django_apps() or _find_wrapped(app, is_flask)):
-            runtime = self._runtime_behind(app)
-            runtime.is_django_asgi = not runtime.app
-            return runtime
+            return self._runtime_behind(app)
         # An ASGI app has no test config, so its keywords name the real store and broker. Tests must not
         # use those.
         others = {name: value for name, value in self._keywords.items() if name not in ("store", "broker")}

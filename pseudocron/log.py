@@ -32,11 +32,11 @@ class JobFields(logging.Filter):
         return True
 
 
-def _lineage(first: logging.Logger) -> Iterator[logging.Logger]:
+def lineage(first: logging.Logger) -> Iterator[logging.Logger]:
     """A logger, and those that it passes records on to."""
     yield first
     if first.propagate and first.parent:
-        yield from _lineage(first.parent)
+        yield from lineage(first.parent)
 
 
 def _passes_level(source: logging.Logger, level: int) -> bool:
@@ -78,7 +78,7 @@ class Log:
         # With no handler of its own, a logger prints to stderr, which would repeat Flask's handler.
         if ours and (source.hasHandlers() or not theirs):
             _handle(source, record)
-        served = {handler for one in _lineage(source) for handler in one.handlers} if ours else ()
+        served = {handler for one in lineage(source) for handler in one.handlers} if ours else ()
         for handler in theirs:
             if level >= handler.level and handler not in served:
                 handler.handle(record)
@@ -93,8 +93,8 @@ class Log:
         has_level = source.level or logger.level
         if not (_passes_level(source, level) if has_level else theirs.isEnabledFor(level)):
             return []
-        loggers = list(_lineage(theirs))
-        if logging.root not in _lineage(source):  # the app has turned `propagate` off for our records
+        loggers = list(lineage(theirs))
+        if logging.root not in lineage(source):  # the app has turned `propagate` off for our records
             loggers = [one for one in loggers if one is not logging.root]
         return [handler for one in loggers for handler in one.handlers]
 

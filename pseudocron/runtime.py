@@ -17,6 +17,7 @@ from pseudocron.frameworks.quart import QuartContext
 from pseudocron.integrations import tracing
 from pseudocron.isolation.launcher import Launcher
 from pseudocron.jobs.job import Job
+from pseudocron.jobs.requests import Releaser
 from pseudocron.model.job import JobData
 from pseudocron.model.record import Record
 from pseudocron.runner.reporting import Reporter
@@ -53,8 +54,9 @@ class Process:
         self.reporter = Reporter(runtime)
         rescuer = Rescuer(runtime, self.reporter)
         self.launcher = Launcher(runtime, self.schedules, rescuer)
+        self.releaser = Releaser(runtime, lambda: not self.trigger.frozen)
         self.services = Services(
-            runtime, self.schedules, self.reporter, rescuer, self.launcher, runtime.links
+            runtime, self.schedules, self.reporter, rescuer, self.releaser, self.launcher, runtime.links
         )
         self.trigger = Trigger(self.services, self._on_timer_start)
         self._consumer: Consumer | None = None
@@ -83,6 +85,7 @@ class Process:
         self.start_consumer()
 
     def close(self) -> None:
+        self.releaser.close()
         if self._consumer:
             self._consumer.close()
         if "publisher" in vars(self):
@@ -96,7 +99,6 @@ class Runtime(ServedSite):
 
     def __init__(self, owner: object, settings: Settings, app: "Flask | None") -> None:
         super().__init__(owner, settings, app)
-        self.is_django_asgi = False
         self._process = PerProcess(partial(Process, self))
         self._flask_context: Callable[..., AbstractContextManager[object]] | None = None
         if app:
@@ -131,9 +133,13 @@ class Runtime(ServedSite):
         links = tracing.links()  # outermost, so that what the others report belongs to the span
         if "sentry_sdk" in sys.modules:
             links += import_module("pseudocron.integrations.sentry").links(self.schedules)
-        if on_loop and self.is_django_asgi:
+        if on_loop and self._uses_django and not self.testing:  # a test's jobs share the test's connection
             return [*links, django.async_job_context]
         return [*links, self._flask_context or self._in_job_context]
+
+    @property
+    def _uses_django(self) -> bool:
+        return "django.db" in sys.modules and not self._flask_context
 
     def _in_job_context(self, _attempt: RunningAttempt) -> AbstractContextManager[object]:
         return self.job_context()
@@ -141,7 +147,7 @@ class Runtime(ServedSite):
     def job_context(self) -> AbstractContextManager[object]:
         if self._flask_context:
             return self._flask_context()
-        return django.JobContext(self.log) if "django.db" in sys.modules else nullcontext()
+        return django.JobContext(self.log) if self._uses_django else nullcontext()
 
     def open_transaction(self) -> str:
         if self.store.locked_by_caller():
@@ -158,8 +164,19 @@ class Runtime(ServedSite):
         """Store new jobs in the framework's open transaction. None if there is none."""
         return None
 
+    def callers_context(self) -> dict[str, str] | None:
+        """What the framework has active for the caller, and a job that it queues is to have too."""
+        return None
+
+    def after_commit(self, call: Callable[[], None]) -> None:
+        """Make the call once the framework's open transaction has committed, or now if there is none."""
+        call()
+
     def announce_cancelled(self, jobs: list[Record]) -> None:
         self.process.reporter.signals.announce_cancelled(jobs)
+
+    def release_awaited(self, job: Record) -> None:
+        self.process.releaser.release_awaited(job)
 
     def drop_store(self) -> None:
         super().drop_store()
@@ -195,6 +212,10 @@ class AsgiRuntime(Runtime):
         if self.said_testing is not None:
             return self.said_testing
         return context.under_pytest or bool(self.quart and self.quart.testing)
+
+    @property
+    def _uses_django(self) -> bool:
+        return not self.quart and super()._uses_django
 
     def job_context(self) -> AbstractContextManager[object]:
         return QuartContext(self, self.quart) if self.quart else super().job_context()

@@ -156,6 +156,8 @@ class Reasons:
             return f"Waits for {plural(job.data.blockers, 'other job')} to {verb}"
         if (wait := job.waiting_for) and job.record.at > self._reading.now:
             return f"Sleeps: {wait.name}" if wait.kind == "sleep" else f"Waits for the message {wait.name}"
+        if job.record.at == job.data.request_until > self._reading.now:
+            return "Waits for the request that queued it to end"
         return self._paused(job) or self._unserved(job) or self._limited(job) or self._no_thread(job)
 
     def _paused(self, job: Job) -> str:

@@ -7,7 +7,6 @@ its loop, so each statement of the enqueue is sent back there.
 import asyncio
 import re
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from importlib import import_module
 from typing import Any, ParamSpec, TypeVar
 
 from pseudocron import context
@@ -41,10 +40,7 @@ async def enqueue_in_thread(options: Mapping[str, Any], enqueue: Callable[..., R
         # Its own thread, since it may wait for another transaction's rows. Uninterrupted, since a caller
         # that is cancelled must not get its session back while the thread still uses it.
         return await uninterrupted(in_own_thread(lambda: enqueue(**sessions)))
-    if context.django_project:
-        # Django keeps a transaction in one thread, and this is how its own async calls get there.
-        return await import_module("asgiref.sync").sync_to_async(lambda: enqueue())()  # type: ignore[no-any-return]
-    return await in_thread(enqueue)
+    return await context.in_transactions_thread(enqueue)
 
 
 async def _for_thread(given: Any, *, joins: bool) -> object:

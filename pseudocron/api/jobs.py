@@ -24,7 +24,10 @@ def get_job(runtime: Runtime, id: str) -> Job | None:
     """The job with this id. None if it never existed, or was deleted or pruned."""
     if not isinstance(id, str):
         raise InvalidInput(f"A job's id is a string, not {type(id).__name__}")
-    return search.get_job(runtime, id)
+    job = search.get_job(runtime, id)
+    if job and runtime.process.releaser.is_callers(job.record.key):
+        runtime.release_awaited(job.record)  # the request is polling for its own job
+    return job
 
 
 def _listed(given: str | Iterable[str]) -> list[str]:
@@ -78,6 +81,7 @@ def run_due(runtime: Runtime, *, queues: Iterable[str] | None = None) -> int:
     Returns 0 if another runner has the run lock. `queues` limits the run, by default to the `queues` setting.
     """
     names = None if queues is None else [check_queue(one) for one in _listed(queues)]
+    runtime.process.releaser.release_now()
     return one_off(runtime.services, threads=0 if hosts.threads_freeze({}) else None, queues=names).drain()
 
 
@@ -106,6 +110,7 @@ def _set_paused(runtime: Runtime, name: str | None, queue: str | None, paused: b
 
 def spawn_cron(runtime: Runtime) -> bool:
     """Have the site's web processes start a run now, without waiting for it. False if nothing is due."""
+    runtime.process.releaser.release_now()
     if not runtime.services.poller.rescue_and_poll(runtime.settings.queues, isolates=False).any:
         return False
     runtime.hint.set(0)

@@ -7,10 +7,12 @@ from typing import Unpack
 
 from pseudocron.api import sessions
 from pseudocron.args.values import decode, encode
+from pseudocron.context import serving
 from pseudocron.integrations import tracing
 from pseudocron.jobs import enqueue
 from pseudocron.jobs.job import Job
 from pseudocron.jobs.options import JobOptions, apply_options, encode_meta, hook_of, warn_unhandled
+from pseudocron.jobs.requests import follow_request
 from pseudocron.model.checks import Span, Time, check_name
 from pseudocron.model.errors import InvalidInput, SettingsError
 from pseudocron.model.job import JobData
@@ -89,9 +91,12 @@ def add(runtime: Runtime, name: str, payloads: list[str], options: JobOptions) -
     handler = registry.handlers.get(hook)
     policy = handler.policy if handler else DEFAULT
     data = enqueue.new_job(hook, policy, runtime.now())
+    data.context = runtime.callers_context()
     parents = apply_options(data, options) if options else []
     if data.unique and not data.debounced:
         data.unique_for = data.unique_for or policy.unique_for
+    if (request := serving.get()) and _waits_for_request(runtime, data, options):
+        follow_request(data, request)
     if META_FILTER in registry.handlers:
         data.meta = encode_meta(
             apply_filters(META_FILTER, decode(data.meta or "{}")), "The job_meta filter's result"
@@ -104,6 +109,13 @@ def add(runtime: Runtime, name: str, payloads: list[str], options: JobOptions) -
         for span in spans:
             stack.enter_context(span)
         return _store(runtime, data, policy, payloads, parents, options)
+
+
+def _waits_for_request(runtime: Runtime, data: JobData, options: JobOptions) -> bool:
+    if data.due == data.created and options.get("delay") is not None:
+        return False
+    # A test that runs its jobs itself must find them due as soon as its client has returned.
+    return not runtime.testing or runtime.trigger.mode != "off"
 
 
 def _store(
@@ -151,11 +163,15 @@ def publish_task(
     message_id = new_id() if message_id is None else message.check_id(message_id)
     if hook not in registry.handlers:
         warn_unhandled(runtime, hook, strict=True)
-    if runtime.settings.broker:
-        runtime.process.publisher.publish(body, message_id)
-    else:  # a test, whose store gets the job as it would from a consumer
-        intake = message.Intake()
-        intake.add(*message.read(body, runtime.now(), None), message_id)
-        intake.commit(runtime.store)
-        runtime.notifier.notify()
+
+    def publish() -> None:
+        if runtime.settings.broker:
+            runtime.process.publisher.publish(body, message_id)
+        else:  # a test, whose store gets the job as it would from a consumer
+            intake = message.Intake()
+            intake.add(*message.read(body, runtime.now(), None), message_id)
+            intake.commit(runtime.store)
+            runtime.notifier.notify()
+
+    runtime.after_commit(publish)
     return message_id

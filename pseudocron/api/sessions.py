@@ -2,7 +2,7 @@
 
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -15,6 +15,7 @@ from pseudocron.model.record import Record
 from pseudocron.runtime import Runtime
 from pseudocron.site import signals
 from pseudocron.site.settings import in_memory
+from pseudocron.stores.preview import Preview, Unwritten
 from pseudocron.stores.protocol import Store
 
 _PENDING = "pseudocron.pending"
@@ -26,11 +27,12 @@ class Pending(Protocol):
     # The key of each job that will be added: itself, or that of the job that held its unique key.
     promised: dict[str, str]
 
-    def add(self, call: Callable[[], None], previewed: dict[str, Record]) -> None:
-        """`previewed` is what the call is expected to write."""
+    @property
+    def unwritten(self) -> Unwritten:
+        """What the calls that no rollback has discarded are expected to write."""
 
-    def previews(self) -> Iterable[dict[str, Record]]:
-        """Those of the calls that no rollback has discarded, oldest first."""
+    def add(self, call: Callable[[], None]) -> None:
+        """Put what the call is expected to write in `unwritten` first."""
 
 
 class AsyncSessionInThread(NamedTuple):
@@ -44,13 +46,20 @@ class AsyncSessionInThread(NamedTuple):
 def insert_now(runtime: Runtime, data: JobData, drafts: list[Record], parents: list[str]) -> list[Job]:
     stored, cancelled = enqueue.insert(runtime.store, data, drafts, parents)
     jobs = _as_jobs(runtime, stored, drafts)
-    _announce(runtime, jobs, cancelled)
+    _announce(runtime, data, jobs, cancelled)
     return jobs
 
 
-def _announce(runtime: Runtime, jobs: list[Job], cancelled: list[Record]) -> None:
+def _release_after_request(runtime: Runtime, data: JobData, jobs: list[Job]) -> None:
+    runtime.process.releaser.add([job.record for job in jobs if data.debounced or not job.duplicate])
+
+
+def _announce(runtime: Runtime, data: JobData, jobs: list[Job], cancelled: list[Record]) -> None:
     """Call this once others can see the jobs."""
-    runtime.notifier.notify()
+    if data.request_until:
+        _release_after_request(runtime, data, jobs)
+    else:
+        runtime.notifier.notify()
     if signals.job_enqueued.receivers:
         for job in jobs:
             if not job.duplicate:
@@ -76,7 +85,9 @@ def insert_joined(
     """`store` writes in the transaction that `pending` follows."""
     stored, cancelled = enqueue.insert(store, data, drafts, parents)
     jobs = _as_jobs(runtime, stored, drafts)
-    pending.add(partial(_announce, runtime, jobs, cancelled), {})
+    pending.add(partial(_announce, runtime, data, jobs, cancelled))
+    if data.request_until:
+        _release_after_request(runtime, data, jobs)  # Django drops our callback if an earlier one raises
     return jobs
 
 
@@ -93,10 +104,10 @@ def insert_as_if_within(
     runtime: Runtime, pending: Pending, data: JobData, drafts: list[Record], parents: list[str]
 ) -> list[Job]:
     """A test's store cannot be in the session's database. Give the same answer now, and insert on commit."""
-    preview = _Preview(runtime.store, pending)
-    stored, _ = enqueue.insert(cast(Store, preview), data, drafts, parents)
-    if preview.written:  # a duplicate writes nothing, unless it is debounced
-        _defer(runtime, pending, data, drafts, parents, preview.written)
+    mark = pending.unwritten.mark
+    stored, _ = enqueue.insert(cast(Store, Preview(runtime.store, pending.unwritten)), data, drafts, parents)
+    if pending.unwritten.mark > mark:  # a duplicate writes nothing, unless it is debounced
+        _defer(runtime, pending, data, drafts, parents)
     return _as_jobs(runtime, stored, drafts)
 
 
@@ -121,16 +132,12 @@ def insert_at_commit(
 ) -> list[Job]:
     """The jobs have their ids at once, unless a unique key turns out to be held."""
     enqueue.check_parents(runtime.store, [key for key in parents if key not in pending.promised])
-    return _defer(runtime, pending, data, drafts, parents, {})
+    pending.unwritten.add(drafts)
+    return _defer(runtime, pending, data, drafts, parents)
 
 
 def _defer(
-    runtime: Runtime,
-    pending: Pending,
-    data: JobData,
-    drafts: list[Record],
-    parents: list[str],
-    previewed: dict[str, Record],
+    runtime: Runtime, pending: Pending, data: JobData, drafts: list[Record], parents: list[str]
 ) -> list[Job]:
     promised = pending.promised
     promised.update((record.key, record.key) for record in drafts)
@@ -142,9 +149,9 @@ def _defer(
         for job, record in zip(jobs, stored, strict=True):
             promised[job.record.key] = record.key
             Job.__init__(job, runtime, record, record.key != job.record.key)
-        _announce(runtime, jobs, cancelled)
+        _announce(runtime, data, jobs, cancelled)
 
-    pending.add(insert, previewed)
+    pending.add(insert)
     return jobs
 
 
@@ -173,7 +180,7 @@ def _pending(session: Any) -> "_Pending":
 class _Action(NamedTuple):
     transaction: Any  # the session's transaction or savepoint, whose rollback discards the action
     call: Callable[[], None]
-    previewed: dict[str, Record]  # what the call is expected to write
+    mark: int  # of `unwritten`, with what the call is expected to write
 
 
 class _Pending:
@@ -185,22 +192,20 @@ class _Pending:
         self.actions: list[_Action] = []
         self._session = weakref.proxy(session)  # which holds this
         self.promised: dict[str, str] = {}
+        self.unwritten = Unwritten()
         self.make_call: Callable[[Callable[[], None]], None] = operator.call
         self._committed = False
         event.listen(session, "after_commit", self._commit)
         event.listen(session, "after_transaction_end", self._end)
 
-    def add(self, call: Callable[[], None], previewed: dict[str, Record]) -> None:
+    def add(self, call: Callable[[], None]) -> None:
         session: Any = self._session
         transaction = session.get_nested_transaction() or session.get_transaction() or session.begin()
-        self.actions.append(_Action(transaction, call, previewed))
+        self.actions.append(_Action(transaction, call, self.unwritten.mark))
         if context.running.get():  # the import adds listeners to every session, which only a job needs
             from pseudocron.frameworks.sqlalchemy import note_enqueue
 
             note_enqueue(session)
-
-    def previews(self) -> Iterable[dict[str, Record]]:
-        return (action.previewed for action in self.actions)
 
     def _commit(self, session: Any) -> None:
         self._committed = True  # a savepoint's release counts too; `_end` follows at once and tells which
@@ -213,6 +218,8 @@ class _Pending:
         self.actions = [action for action in self.actions if action.transaction is not transaction]
         if transaction.parent:
             self.actions += [action._replace(transaction=transaction.parent) for action in own]
+        self.unwritten.roll_back(max((action.mark for action in self.actions), default=0))
+        if transaction.parent:
             return
         self.promised = {}
         errors = []
@@ -224,27 +231,3 @@ class _Pending:
         if errors:
             errors[0].add_note("The session has committed, but a job given with on_commit= was not added.")
             raise errors[0]
-
-
-class _Preview:
-    """The store as it will be once the session commits. Its writes stay in `written`."""
-
-    def __init__(self, store: Store, pending: Pending) -> None:
-        self._store = store
-        self._pending = pending
-        self.written: dict[str, Record] = {}
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._store, name)
-
-    def get(self, keys: Sequence[str], *, payloads: bool = True) -> dict[str, Record]:
-        found = self._store.get(keys, payloads=payloads)
-        for previewed in self._pending.previews():
-            found.update({key: previewed[key] for key in keys if key in previewed})
-        return found
-
-    def write(
-        self, creates: Sequence[Record], updates: Sequence[Record], deletes: Sequence[Record], rev: int
-    ) -> bool:
-        self.written.update({record.key: record for record in (*creates, *updates)})
-        return True

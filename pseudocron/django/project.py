@@ -3,9 +3,10 @@
 import inspect
 import logging
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from django.apps import apps
 from django.conf import settings
@@ -13,15 +14,19 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from django.utils.module_loading import module_has_submodule
 
 from pseudocron import context
-from pseudocron.django import APP, isolation, leftovers, transactions
+from pseudocron.attempt.chain import Link
+from pseudocron.django import APP, admins, isolation, leftovers, locale, transactions
 from pseudocron.jobs.job import Job
 from pseudocron.model.errors import SettingsError
 from pseudocron.model.job import JobData
 from pseudocron.model.record import Record
 from pseudocron.runtime import Runtime
+from pseudocron.site import signals
 from pseudocron.site.settings import Settings, load_django_settings
 from pseudocron.site.site import instance_folder
 from pseudocron.stores.protocol import Store
+
+Result = TypeVar("Result")
 
 _OWN_DATABASE = f"django://{DEFAULT_DB_ALIAS}"
 
@@ -39,11 +44,27 @@ class DjangoRuntime(Runtime):
         self.keep_open = False  # while a process that lives on calls one of our commands
         # Not `self.settings`, which is a test's during a test.
         self._in_database = str(self._settings.store).startswith("django://")
+        signals.job_failed.connect(admins.mail_admins)
 
     def insert_in_transaction(
         self, data: JobData, drafts: list[Record], parents: list[str]
     ) -> list[Job] | None:
         return transactions.insert(self, self._in_database, data, drafts, parents)
+
+    def callers_context(self) -> dict[str, str] | None:
+        return locale.active()
+
+    def links(self, on_loop: bool) -> list[Link]:
+        return [*super().links(on_loop), locale.activate]
+
+    def write_for_app(self, work: Callable[[Store], Result], then: Callable[[Result], None]) -> Result:
+        return transactions.write(self, work, then)
+
+    def read_for_app(self, work: Callable[[Store], Result]) -> Result:
+        return transactions.read(self, work)
+
+    def after_commit(self, call: Callable[[], None]) -> None:
+        transactions.after_commit(self, call)
 
     @property
     def testing(self) -> bool:

@@ -1,7 +1,8 @@
-"""An enqueue inside `atomic()` follows the transaction.
+"""A write inside `atomic()` follows the transaction: an enqueue, an option, a cancellation and so on.
 
-If the store is in the transaction's database, the job is one more row. Otherwise it is written at the commit.
-Either way `on_commit` does the bookkeeping, since Django discards its callbacks with their savepoints.
+If the store is in the transaction's database, the write is a part of it. Otherwise the caller gets the answer
+that the write would give now, and the write is made at the commit. Either way `on_commit` does the
+bookkeeping, since Django discards its callbacks with their savepoints.
 
 Django has no public view of a connection's blocks and callbacks. The functions at the end of this file are
 the only ones that use its attributes for them, and only `_put_first` changes one.
@@ -11,7 +12,7 @@ import logging
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from django.db import connections
 
@@ -22,8 +23,11 @@ from pseudocron.model.errors import InvalidInput, PseudoCronError
 from pseudocron.model.job import JobData
 from pseudocron.model.record import Record
 from pseudocron.runtime import Runtime
+from pseudocron.stores.preview import Preview, Unwritten
 from pseudocron.stores.protocol import Store
 from pseudocron.stores.sql.joined import DriverConnection
+
+Result = TypeVar("Result")
 
 # A TestCase never commits, so Django would never call these callbacks. We call each ourselves, once the
 # outermost block that the code under test opened has ended.
@@ -34,22 +38,50 @@ def insert(
     runtime: Runtime, in_database: bool, data: JobData, drafts: list[Record], parents: list[str]
 ) -> list[Job] | None:
     """None outside a transaction. `in_database`: outside tests, the store is one of `DATABASES`."""
-    opened = _opened()
-    if not opened or not drafts:
+    if not drafts or not (pending := _pending(runtime)):
         return None
-    for connection in opened:
-        connection.validate_no_broken_transaction()
-    pending = _Pending(runtime, opened)
     if runtime.testing and in_database:
         return pending.note(sessions.insert_as_if_within(runtime, pending, data, drafts, parents))
     with ExitStack() as stack:
-        # Join only a lone transaction. With two, the job could commit and run before the other commits.
-        if len(opened) == 1 and not runtime.testing and (store := _join(stack, runtime, opened[0])):
-            pending.joined = True
+        if store := pending.join(stack):
             return pending.note(sessions.insert_joined(runtime, store, pending, data, drafts, parents))
-    if not all(map(_will_commit, opened)):
+    if not pending.will_commit:
         return None
     return pending.note(sessions.insert_at_commit(runtime, pending, data, drafts, parents))
+
+
+def write(runtime: Runtime, work: Callable[[Store], Result], then: Callable[[Result], None]) -> Result:
+    """`Site.write_for_app`. With the store elsewhere, `work` is called now and again at the commit."""
+    if pending := _pending(runtime):
+        with ExitStack() as stack:
+            if store := pending.join(stack):
+                result = work(store)
+                pending.add(lambda: then(result))
+                return result
+    if not pending or not pending.will_commit:
+        return Runtime.write_for_app(runtime, work, then)
+    mark = pending.unwritten.mark
+    result = work(cast(Store, Preview(runtime.store, pending.unwritten)))
+    if pending.unwritten.mark > mark:
+        pending.add(lambda: then(work(runtime.store)))
+    return result
+
+
+def read(runtime: Runtime, work: Callable[[Store], Result]) -> Result:
+    """`Site.read_for_app`."""
+    has_written = any(next(_callbacks(one), None) and not one.get_rollback() for one in _opened())
+    if not has_written or not (pending := _pending(runtime)):
+        return work(runtime.store)
+    with ExitStack() as stack:
+        return work(pending.join(stack) or cast(Store, Preview(runtime.store, pending.unwritten)))
+
+
+def after_commit(runtime: Runtime, call: Callable[[], None]) -> None:
+    """`Runtime.after_commit`."""
+    if (pending := _pending(runtime)) and pending.will_commit:
+        pending.add(call)
+    else:
+        call()
 
 
 def uncommitted(job_id: str) -> Job | None:
@@ -84,25 +116,26 @@ def _opened() -> list[Any]:
     return [one for one in connections.all(initialized_only=True) if own_blocks(one)]
 
 
-def _join(stack: ExitStack, runtime: Runtime, connection: Any) -> Store | None:
-    lent: Any = DriverConnection(connection.vendor, connection.connection, connection.Database.Error)
-    try:
-        return stack.enter_context(runtime.store.join(lent))
-    except InvalidInput:  # the store is elsewhere
-        return None
+def _pending(runtime: Runtime) -> "_Pending | None":
+    """None outside a transaction."""
+    opened = _opened()
+    for connection in opened:
+        connection.validate_no_broken_transaction()
+    return _Pending(runtime, opened) if opened else None
 
 
 class _Transaction:
-    """What the enqueues of one transaction share."""
+    """What the writes of one transaction share."""
 
     def __init__(self) -> None:
+        self.unwritten = Unwritten()
         self.promised: dict[str, str] = {}
         self.errors: list[PseudoCronError] = []
         self.last: _Action | None = None
 
 
 class _Pending:
-    """One enqueue's view of the open transactions, as `sessions.Pending`."""
+    """One write's view of the open transactions, as `sessions.Pending`."""
 
     def __init__(self, runtime: Runtime, opened: list[Any]) -> None:
         self._runtime, self._opened = runtime, opened
@@ -111,21 +144,38 @@ class _Pending:
         self._transaction = earlier.action.transaction if earlier else _Transaction()
         self._action: _Action | None = None
         self.promised = self._transaction.promised
-        self.joined = False  # the job commits with the transaction, and its callback only announces it
+        self.unwritten = self._transaction.unwritten
+        self.unwritten.roll_back(earlier.action.mark if earlier else 0)  # a savepoint may have been undone
+        self._joined = False  # the write commits with the transaction, and its callback only announces it
 
-    def add(self, call: Callable[[], None], previewed: dict[str, Record]) -> None:
-        action = _Action(self._runtime, self._transaction, call, previewed, len(self._opened))
+    @property
+    def will_commit(self) -> bool:
+        return all(map(_will_commit, self._opened))
+
+    def join(self, stack: ExitStack) -> Store | None:
+        """The store inside the transaction, if it is in that database."""
+        # Join only a lone transaction. With two, a job could commit and run before the other commits.
+        if len(self._opened) > 1 or self._runtime.testing:
+            return None
+        [connection] = self._opened
+        lent: Any = DriverConnection(connection.vendor, connection.connection, connection.Database.Error)
+        try:
+            store = stack.enter_context(self._runtime.store.join(lent))
+        except InvalidInput:  # the store is elsewhere
+            return None
+        self._joined = True
+        return store
+
+    def add(self, call: Callable[[], None]) -> None:
+        action = _Action(self._runtime, self._transaction, call, len(self._opened))
         self._action = self._transaction.last = action
         for connection in self._opened:
             callback = _Callback(action, connection)
             connection.on_commit(callback)
             if _is_in_test_case(connection):
                 _in_test_case.append(callback)
-            elif not self.joined:
+            elif not self._joined:
                 _put_first(connection, callback)
-
-    def previews(self) -> list[dict[str, Record]]:
-        return [one.action.previewed for one in _callbacks(self._opened[0])][::-1]
 
     def note(self, jobs: list[Job]) -> list[Job]:
         if self._action:
@@ -137,15 +187,10 @@ class _Action:
     """A call that is made once each of the databases has committed."""
 
     def __init__(
-        self,
-        runtime: Runtime,
-        transaction: _Transaction,
-        call: Callable[[], None],
-        previewed: dict[str, Record],
-        databases: int,
+        self, runtime: Runtime, transaction: _Transaction, call: Callable[[], None], databases: int
     ) -> None:
         self._runtime, self._call, self._databases = runtime, call, databases
-        self.transaction, self.previewed = transaction, previewed
+        self.transaction, self.mark = transaction, transaction.unwritten.mark
         self.jobs: list[Job] = []
 
     def one_committed(self) -> None:
@@ -156,9 +201,9 @@ class _Action:
             self._call()
         except PseudoCronError as error:
             # If this raised, Django would drop the later callbacks and their jobs. So the last one raises.
-            error.add_note("The transaction has committed, but a job that was queued in it was not added.")
-            message = "The transaction has committed, but its job %r was not added"
-            self._runtime.log(logging.ERROR, message, self.jobs[0].name, error=error)
+            lost = f"its job {self.jobs[0].name!r} was not added" if self.jobs else "one of its writes failed"
+            error.add_note(f"The transaction has committed, but {lost}.")
+            self._runtime.log(logging.ERROR, "The transaction has committed, but %s", lost, error=error)
             self.transaction.errors.append(error)
 
     def raise_errors(self) -> None:
@@ -203,9 +248,9 @@ def _callbacks(connection: Any) -> Iterator[_Callback]:
 
 
 def _put_first(connection: Any, callback: _Callback) -> None:
-    """Have a job for a store elsewhere written ahead of the app's callbacks, which keep their order.
+    """Have a write to a store elsewhere made ahead of the app's callbacks, which keep their order.
 
-    Django drops the callbacks that follow one that raises. It gives no other sign of a commit, so the job
+    Django drops the callbacks that follow one that raises. It gives no other sign of a commit, so the write
     would be lost, and we could not tell that from a rollback.
     """
 

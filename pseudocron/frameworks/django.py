@@ -3,21 +3,28 @@
 Django need not be installed, so this reaches it only through modules that the app has loaded.
 """
 
+import os
 import sys
+import threading
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from importlib import import_module
 from typing import Any
 
 from pseudocron.attempt.claim import RunningAttempt
 from pseudocron.log import Log
 
+_REUSE = 600  # seconds; as long as Django's pool keeps an idle connection
+_thread = threading.local()
+
+
+def _is_configured() -> bool:
+    return bool(sys.modules["django.conf"].settings.configured)
+
 
 def _connections() -> list[Any]:
     """Those of this thread."""
-    if not sys.modules["django.conf"].settings.configured:
-        return []
-    return list(sys.modules["django.db"].connections.all(initialized_only=True))
+    return list(sys.modules["django.db"].connections.all(initialized_only=True)) if _is_configured() else []
 
 
 def own_blocks(connection: Any) -> list[Any]:
@@ -29,6 +36,36 @@ def in_transaction() -> bool:
     return any(map(own_blocks, _connections()))
 
 
+class _OwnConnections:
+    """The connections of one of pseudocron's threads, which take nothing from pages and end with the thread."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._connections = sys.modules["django.db"].connections.all()
+        for connection in filter(_is_pooled, self._connections):
+            # Jobs hold a connection for long, and Django's pool has four. So each thread keeps its own.
+            given = connection.settings_dict
+            own = {"OPTIONS": given["OPTIONS"] | {"pool": False}, "CONN_MAX_AGE": _REUSE}
+            connection.settings_dict = given | own | {"CONN_HEALTH_CHECKS": True}
+
+    def __del__(self) -> None:
+        """Django would leave a lasting connection open until the garbage collector found it."""
+        if self._pid == os.getpid():  # a fork drops the other threads, whose connections are the parent's
+            for connection in self._connections:
+                connection.inc_thread_sharing()  # under gevent, another greenlet may get here
+                with suppress(Exception):
+                    connection.close()
+
+
+def _is_pooled(connection: Any) -> bool:
+    return bool(connection.settings_dict["OPTIONS"].get("pool"))
+
+
+def _take_thread() -> None:
+    if _is_configured() and not hasattr(_thread, "connections"):
+        _thread.connections = _OwnConnections()
+
+
 class JobContext:
     """Django drops old and broken connections around each request, and a job needs the same."""
 
@@ -36,6 +73,9 @@ class JobContext:
         self._log = log
 
     def __enter__(self) -> None:
+        # An inline run is in the thread of a request or a test, whose connections are not ours to change.
+        if not hasattr(_thread, "connections") and threading.current_thread().name.startswith("pseudocron-"):
+            _take_thread()
         self._drop_connections()
 
     def __exit__(self, *_: object) -> None:
@@ -43,7 +83,7 @@ class JobContext:
 
     def _drop_connections(self) -> None:
         for connection in _connections():
-            if connection.in_atomic_block:  # as in a TestCase that drains the queue
+            if connection.connection is None or connection.in_atomic_block:  # as in a TestCase that drains
                 continue
             try:
                 connection.close_if_unusable_or_obsolete()
@@ -53,12 +93,14 @@ class JobContext:
 
 @asynccontextmanager
 async def async_job_context(attempt: RunningAttempt) -> AsyncIterator[None]:
-    """Under ASGI, a job's queries get a thread and connections of their own, as a request's do.
+    """On a shared loop, a job's queries get a thread and connections of their own, as a request's do.
 
     Otherwise all jobs would take turns on one connection, which nothing renews once it has broken.
     """
     asgiref, connections = import_module("asgiref.sync"), import_module("django.db").connections
     async with asgiref.ThreadSensitiveContext():
+        if _is_configured() and any(one["OPTIONS"].get("pool") for one in connections.settings.values()):
+            await asgiref.sync_to_async(_take_thread)()
         try:
             yield
         finally:

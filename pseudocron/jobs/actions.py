@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from pseudocron.args.values import decode
 from pseudocron.jobs import dependencies, pruning, steps, unique
-from pseudocron.jobs.changes import change_jobs
+from pseudocron.jobs.changes import change_for_app, change_jobs
 from pseudocron.jobs.outcomes import read_or_fail
 from pseudocron.jobs.transitions import Change, amend, check, move
 from pseudocron.model import lanes
@@ -131,9 +131,9 @@ class Results:
 def apply(site: Site, name: str, key: str, detail: str = "") -> Record | None:
     """Retry, run, cancel, approve, reject or delete a job, and return it as it is afterwards."""
     request = Request(name, detail)
-    changed = change_jobs(site, lambda change: _apply(change, request, key, None))
-    follow_up(site, name, [key])
-    return changed
+    return change_for_app(
+        site, lambda change: _apply(change, request, key, None), lambda: follow_up(site, name, [key])
+    )
 
 
 def apply_each(site: Site, request: Request, versions: Mapping[str, str | None]) -> Results:
@@ -197,6 +197,7 @@ def _apply(change: Change, request: Request, key: str, version: str | None) -> R
 
 def _requeue(change: Change, name: str, record: Record, data: JobData) -> Record:
     data.expires = data.next_tick = 0  # a person asked for this run, so neither deadline holds
+    data.request_until = 0
     if data.schedule_key:
         _rejoin_schedule(change, record.key, data)
     return move(change, name, record, data, change.now)
@@ -246,6 +247,7 @@ def _run(change: Change, record: Record, data: JobData, _: str) -> Record:
         raise WrongState(f"Cannot run job {job_id(record.key)} now: it waits for other jobs")
     if data.wait:
         data.wait.until = min(data.wait.until, change.now)
+    data.request_until = 0
     return move(change, "run", record, data, min(record.at, change.now))
 
 

@@ -22,6 +22,28 @@ def change_jobs(site: Site, work: Callable[[Change], Result], known: Iterable[Re
     return result
 
 
+def change_for_app(
+    site: Site, work: Callable[[Change], Result], then: Callable[[], None] = lambda: None
+) -> Result:
+    """Like `change_jobs`, for a call by the app, so it follows the app's transaction. Wakes the runners."""
+
+    def noting_changes(change: Change) -> tuple[Result, bool]:
+        return work(change), change.has_changes
+
+    def committed(outcome: tuple[tuple[Result, bool], list[Record]]) -> None:
+        (_, changed), cancelled = outcome
+        if cancelled:
+            site.announce_cancelled(cancelled)
+        if changed:
+            then()
+            site.notifier.notify()
+
+    (result, _), _ = site.write_for_app(
+        lambda store: commit_change(store, site.now, noting_changes), committed
+    )
+    return result
+
+
 def commit_change(
     store: Store, clock: Callable[[], int], work: Callable[[Change], Result], known: Iterable[Record] = ()
 ) -> tuple[Result, list[Record]]:

@@ -147,7 +147,7 @@ def _news_of(parent: Record | None, *, deleted: bool) -> ParentNews:
 
 def link_some(change: Change) -> bool:
     """Link one chunk of new edges. False if there were none."""
-    records = change.scan([lanes.NEW_EDGES], _CONTENDED_CHUNK if change.repeat else _CHUNK)
+    records = change.pick_first([lanes.NEW_EDGES], _CONTENDED_CHUNK if change.repeat else _CHUNK)
     edges = [read_edge(record.body) for record in records]
     parents = {edge.parent for edge in edges}
     change.load(parents)
@@ -222,7 +222,7 @@ def _store_releases(change: Change, releases: Iterable[_Release]) -> None:
 
 def release_some(change: Change) -> bool:
     """Tell one chunk of the dependants that are still to be told. False if there were none."""
-    records = change.scan([lanes.RELEASES, lanes.OLD_RELEASES], 100)
+    records = change.pick_first([lanes.RELEASES, lanes.OLD_RELEASES], 100)
     releases = {record.key: _read_release(record.body) for record in records}
     change.load(release.parent for release in releases.values())
     if to_tell := {key: release for key, release in releases.items() if not release.doomed}:

@@ -17,6 +17,8 @@ from pseudocron.model.record import Record, new_id, to_body
 from pseudocron.stores.protocol import Store
 from pseudocron.stores.transaction import Transaction
 
+_FIRST_REV = 1  # a new id collides with nothing, so any revision will do
+
 
 def new_job(hook: str, policy: Policy, now: int, due: int = 0) -> JobData:
     """A job with its task's defaults."""
@@ -35,9 +37,9 @@ def set_due(data: JobData, due: int) -> None:
 
 def draft(data: JobData, payloads: Sequence[str]) -> list[Record]:
     """Records for jobs that differ only in their args. They have their ids, and are not stored yet."""
-    at = data.due or data.created
+    at = data.request_until or data.due or data.created
     lane, body = waiting_lane(data, at, data.created), to_body(data)
-    return [Record(KEY + new_id(), lane, at, body, payload) for payload in payloads]
+    return [Record(KEY + new_id(), lane, at, body, payload, _FIRST_REV) for payload in payloads]
 
 
 def block_behind_first(data: JobData, drafts: list[Record], policy: Policy) -> None:
@@ -71,8 +73,7 @@ def insert(
     A draft whose unique key is held gives way to the holder's record.
     """
     plain = not parents and not data.unique and data.run_if == "done"
-    # A new id collides with nothing, so any revision will do.
-    if plain and store.write(with_expiries(data, drafts) if data.expires else drafts, (), (), 1):
+    if plain and store.write(with_expiries(data, drafts) if data.expires else drafts, (), (), _FIRST_REV):
         return drafts, []
 
     def work(change: Change) -> list[Record]:

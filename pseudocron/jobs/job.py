@@ -8,11 +8,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, cast
 
 from pseudocron.args.values import decode, encode
-from pseudocron.context import running
+from pseudocron.context import in_transactions_thread, running
 from pseudocron.jobs import actions, attachments, steps
-from pseudocron.jobs.changes import change_jobs
+from pseudocron.jobs.changes import change_for_app
 from pseudocron.jobs.dependencies import Parents, unresolved
 from pseudocron.jobs.outcomes import allowed_attempts
+from pseudocron.jobs.transitions import own_time
 from pseudocron.model import lanes
 from pseudocron.model.checks import Span, check_name, to_datetime, to_span
 from pseudocron.model.errors import InvalidInput, JobNotFound
@@ -237,7 +238,10 @@ class Job(Generic[Result]):
     @property
     def run_at(self) -> datetime:
         """When the next or current attempt is due; for a job that has ended, when it was first due."""
-        return to_datetime(self.data.due or self.data.created if self.finished_at else self.record.at)
+        data = self.data
+        return to_datetime(
+            data.due or data.created if self.finished_at else own_time(self.record, data, FOREVER)
+        )
 
     @property
     def started_at(self) -> datetime | None:
@@ -293,8 +297,14 @@ class Job(Generic[Result]):
         return self
 
     def refresh(self) -> Self:
-        """Read the job again, and return it. Raises `JobNotFound` if it was deleted or pruned."""
-        return self._become(self.site.store.get([self.record.key], payloads=False).get(self.record.key))
+        """Read the job again, and return it. It then no longer waits for the request that queued it.
+
+        Raises `JobNotFound` if it was deleted or pruned.
+        """
+        self._become(self.site.store.get([self.record.key], payloads=False).get(self.record.key))
+        if self.state == "waiting":
+            self.site.release_awaited(self.record)
+        return self
 
     def wait(self, timeout: Span | None = None) -> Self:
         """Return this job once it is done, failed, cancelled or in review.
@@ -340,11 +350,9 @@ class Job(Generic[Result]):
         `value` may be anything that args can be. Raises `WrongState` once the job is done or cancelled.
         """
         message = f"sent:{new_id()}", check_name(name, "a message's name", 150), encode(value, "the message")
-        record = change_jobs(
-            self.site, lambda change: actions.send_message(change, self.record.key, *message)
+        return self._become(
+            change_for_app(self.site, lambda change: actions.send_message(change, self.record.key, *message))
         )
-        self.site.notifier.notify()
-        return self._become(record)
 
     def delete(self) -> None:
         """Remove the job with its history, and cancel the jobs that need its success.
@@ -354,13 +362,13 @@ class Job(Generic[Result]):
         actions.apply(self.site, "delete", self.record.key)
 
     arefresh = twin(refresh)
-    aretry = twin(retry)
-    arun_now = twin(run_now)
-    acancel = twin(cancel)
-    aapprove = twin(approve)
-    areject = twin(reject)
-    asend = twin(send)
-    adelete = twin(delete)
+    aretry = twin(retry, in_transactions_thread)
+    arun_now = twin(run_now, in_transactions_thread)
+    acancel = twin(cancel, in_transactions_thread)
+    aapprove = twin(approve, in_transactions_thread)
+    areject = twin(reject, in_transactions_thread)
+    asend = twin(send, in_transactions_thread)
+    adelete = twin(delete, in_transactions_thread)
 
     async def await_(self, timeout: Span | None = None) -> Self:
         """`wait`, without blocking the event loop."""

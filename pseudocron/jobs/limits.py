@@ -325,16 +325,15 @@ class Limits:
 def reopen_some(change: Change, lane: str, policy: Policy) -> None:
     """Unblock the jobs of a chunk of the keys whose rates have room again."""
     limits = Limits(change)
-    for record in change.scan([lane], 100):
-        if record.at <= change.now:
-            limit = read_limit(record.body)
-            limits.reopen(limit.hook, policy, limit.slot)
+    for record in change.pick_first([lane], 100, change.now):
+        limit = read_limit(record.body)
+        limits.reopen(limit.hook, policy, limit.slot)
     limits.save()
 
 
 def unblock_some(change: Change, lane: str) -> bool:
     """Unblock a chunk of the jobs that other limits than ours have blocked. False if there are no more."""
-    records = change.scan([lane], 50)
+    records = change.pick_first([lane], 50)
     limits = Limits(change)
     found = [limits.get(one.hook, one.slot) for one in map(read_limit, (record.body for record in records))]
     jobs = change.scan([limit.lane_of(*place) for limit in found for place in limit.blocked], _CHUNK)

@@ -220,7 +220,7 @@ def log_expired(site: Site, record: Record) -> None:
 
 def expire_some(change: Change) -> list[Record]:
     """Fail one chunk of the waiting jobs whose time has passed, and return them."""
-    entries = [entry for entry in change.scan([lanes.EXPIRIES], _CHUNK) if entry.at <= change.now]
+    entries = change.pick_first([lanes.EXPIRIES], _CHUNK, change.now)
     keys = [entry.key.removeprefix(_EXPIRY_KEY) for entry in entries]
     change.load(keys)
     failed = []

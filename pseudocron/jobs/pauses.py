@@ -6,11 +6,12 @@ The end of a pause is noted too, so that health does not count the time spent pa
 from collections.abc import Collection
 from typing import Literal
 
+from pseudocron.jobs.changes import change_for_app
 from pseudocron.model import lanes
 from pseudocron.model.record import SECOND, to_body
 from pseudocron.site.site import Site
 from pseudocron.stores.protocol import Store
-from pseudocron.stores.transaction import Transaction, transact
+from pseudocron.stores.transaction import Transaction
 
 _KEPT_FOR = 7 * 86_400 * SECOND
 
@@ -29,9 +30,7 @@ def set_paused(site: Site, kind: Literal["hook", "queue"], name: str, paused: bo
             _note_resume(transaction, kind, name, site.now())
         return True
 
-    changed = transact(site.store, change)
-    site.notifier.notify()
-    return changed
+    return change_for_app(site, change)
 
 
 def _key(kind: str, name: str) -> str:

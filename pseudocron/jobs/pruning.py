@@ -15,6 +15,7 @@ from pseudocron.model import lanes
 from pseudocron.model.job import JobData, attempt_keys, decision_keys, read_job
 from pseudocron.model.record import SECOND, Record
 from pseudocron.site.site import Site
+from pseudocron.stores.locks import stuck_count
 from pseudocron.stores.protocol import Position
 from pseudocron.stores.transaction import Transaction, each_record, transact
 
@@ -61,6 +62,8 @@ def prune_history(
         if store.count([lanes.NEW_EDGES], 1):
             # A parent learns of a new dependant only when its edge is linked, and must not be pruned before.
             settle_dependencies(site)
+            if stuck_count():
+                break
         erased, needed = change_jobs(site, partial(_erase_history, old), old)
         if needed:
             kept += len(needed)
@@ -86,17 +89,17 @@ def delete_expired(now: int, transaction: Transaction) -> bool:
     """Delete one chunk of the records whose time has passed. False if there were none."""
     if transaction.store.lanes(lanes.EXPIRING).get(lanes.EXPIRING, now + 1) > now:
         return False
-    for record in transaction.scan([lanes.EXPIRING], _EXPIRED_CHUNK):
-        if record.at <= now:
-            transaction.delete(record.key)
-    return True
+    expired = transaction.pick_first([lanes.EXPIRING], _EXPIRED_CHUNK, now)
+    for record in expired:
+        transaction.delete(record.key)
+    return bool(expired)
 
 
 def _erase_history(records: list[Record], change: Change) -> tuple[int, list[Record]]:
     """Returns how many of these jobs it deleted, and those that a dependant still needs."""
     change.load(record.key for record in records)
     jobs = []
-    for record in records:
+    for record in change.pick(records):
         if change.repeat and change.get(record.key) != record:
             continue
         try:

@@ -109,6 +109,8 @@ def move(change: Change, name: str, record: Record, data: JobData, at: int, *, s
         leave_line(change, data)
     if state == "waiting":
         data.started, data.doomed = 0, False
+        if data.request_until > change.now:
+            at = max(at, data.request_until)
         lane = blocked_lane(data, slot) if slot else waiting_lane(data, at, change.now)
         if has_expired(data, change.now):
             change.expiries[record.key] = data.expires  # its entry may have been dropped while it ran
@@ -170,6 +172,13 @@ def due_time(record: Record, data: JobData, now: int) -> int:
     """For a job that was claimed, blocked or held. A clock that has stepped back must not delay it."""
     was_delayed = data.due > data.created
     return record.at if was_delayed else min(record.at, now)
+
+
+def own_time(record: Record, data: JobData, now: int) -> int:
+    """When a waiting job is due, apart from its wait for the request that queued it."""
+    if record.at != data.request_until:
+        return record.at
+    return data.due or min(data.created, now)
 
 
 def waiting_lane(data: JobData, at: int, now: int) -> str:

@@ -8,7 +8,7 @@ import msgspec
 
 from pseudocron.jobs import attachments
 from pseudocron.jobs.outcomes import read_or_fail
-from pseudocron.jobs.transitions import Change, has_expired, leave_line, move
+from pseudocron.jobs.transitions import Change, has_expired, leave_line, move, own_time
 from pseudocron.model import lanes
 from pseudocron.model.job import JobData, read_job
 from pseudocron.model.record import FOREVER, Body, Record, digest, reader, to_body
@@ -59,7 +59,7 @@ def _may_run(job: Record, now: int) -> bool:
         data = read_job(job.body)
     except msgspec.DecodeError:
         return False
-    return bool(data.started) or not has_expired(data, max(now, job.at))
+    return bool(data.started) or not has_expired(data, max(now, own_time(job, data, now)))
 
 
 def take(transaction: Transaction, job_key: str, data: JobData, earlier: str = "") -> None:
@@ -115,7 +115,9 @@ def debounce(change: Change, holder: Record, new: JobData, args: str) -> Record 
         return None
     data.debounce_until = data.debounce_until or new.debounce_until
     data.due = max(min(new.due, data.debounce_until or FOREVER), 1)
-    data.queue, data.priority, data.meta = new.queue, new.priority, new.meta
+    if new.request_until:
+        data.request_until = min(new.request_until, data.debounce_until or FOREVER)
+    data.queue, data.priority, data.meta, data.context = new.queue, new.priority, new.meta, new.context
     data.max_attempts, data.timeout = new.max_attempts, new.timeout
     if data.expires != new.expires:
         change.expiries[holder.key] = data.expires = new.expires

@@ -54,6 +54,8 @@ class JobData(Body):
     args: str = ""  # in place of the payload, from a later debounced enqueue; only short ones
     args_key: str = ""  # the record that holds longer ones
     meta: str = ""  # encoded
+    request_until: int = 0  # the latest that it waits for the request that queued it; 0 once released
+    context: dict[str, str] | None = None  # what the framework had active then, such as a language
     spread: bool = False  # each of the args is one positional parameter, as for events
 
     # For the run of a schedule or an event.

@@ -1,6 +1,7 @@
 """Taking jobs from the store in the order of running, and letting them in under their limits."""
 
 from collections import deque
+from collections.abc import Sequence
 from contextlib import nullcontext
 from contextvars import Context
 from functools import partial
@@ -18,9 +19,9 @@ from pseudocron.jobs.snapshot import DueLane
 from pseudocron.jobs.transitions import Change
 from pseudocron.model import lanes
 from pseudocron.model.errors import Fail
-from pseudocron.model.job import read_job
+from pseudocron.model.job import JobData, read_job
 from pseudocron.model.record import FOREVER, SECOND, Record, new_rev
-from pseudocron.runner.completer import Completer
+from pseudocron.runner.completer import KEY_OF_CLAIM, Completer
 from pseudocron.runner.executors import STALE, Executor
 from pseudocron.schedules import events
 from pseudocron.site.registry import registry
@@ -111,7 +112,7 @@ class Claimer:
 
         def take(change: Change) -> str:
             change.load(keys)
-            for record in filter(None, map(change.get, keys)):
+            for record in change.pick(list(filter(None, map(change.get, keys)))):
                 if record.lane in open_lanes and (
                     record.at <= plan.now or record.lane.startswith(lanes.READY)
                 ):
@@ -242,8 +243,12 @@ class Claimer:
         applicants = Context().run(self._applicants, claims)
         # A test's clock stands still while a job waits for its thread.
         lead = 0 if self._site.clock else int(STALE * SECOND)
-        work = partial(admit, applicants=list(applicants.values()), room=room, free=free, lead=lead)
-        admitted = self._completer.exclusively(work, [one.record for one in applicants])
+
+        def work(change: Change) -> tuple[Sequence[Claim], dict[str, tuple[Record, JobData]]]:
+            picked = change.pick(list(applicants), KEY_OF_CLAIM)
+            return picked, admit(change, [applicants[one] for one in picked], room, free, lead)
+
+        picked, admitted = self._completer.exclusively(work, [one.record for one in applicants])
         turned_away, now = set(), monotonic()
         for claim in applicants:
             if entry := admitted.get(claim.record.key):
@@ -252,7 +257,9 @@ class Claimer:
                     self._suspects.append((claim, now))
             else:
                 turned_away.add(claim)
-        self._completer.let_go(turned_away)
+        self._completer.let_go(turned_away.intersection(picked))
+        for claim in turned_away.difference(picked):
+            self._completer.add(claim)
         if len(admitted) < room:
             self._blocked = len(turned_away)
         return turned_away

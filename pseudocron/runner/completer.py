@@ -6,7 +6,8 @@ for all threads, and the dispatcher does the same for outcomes that nobody has t
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from operator import attrgetter
 from time import monotonic
 from typing import TypeVar
 
@@ -30,6 +31,9 @@ _SLOW = SECOND // 20  # a job that has run this long has its start written down
 _LONGEST_GATHERING = 0.002  # seconds
 _SHARED_READ = 40  # jobs
 _LOG_EVERY = 1.0  # seconds between writes of a running job's log
+KEY_OF_CLAIM = attrgetter("record.key")
+_KEY_OF_REQUEST = attrgetter("claim.record.key")
+LOCKED = "An open transaction has locked a record that a job needs"
 
 
 class _Checkpoint:
@@ -46,6 +50,9 @@ class _Checkpoint:
         self.written.acquire()
 
 
+_Saved = dict[_Checkpoint, tuple[Record | None, JobData | None]]
+
+
 class Completer:
     def __init__(self, site: Site, lane: str) -> None:
         self._site = site
@@ -54,6 +61,7 @@ class Completer:
         self._finished: deque[Claim] = deque()
         self._checkpoints: deque[_Checkpoint] = deque()
         self._written: deque[Claim] = deque()
+        self._stuck = 0  # how many of the finished jobs the latest write had to leave
         self._group_size = 1  # how many threads have lately needed a write at the same time
         self._gathering = 0.0  # seconds for which a thread waits for those others
         self.held: set[Claim] = set()  # claimed, until the outcome is written
@@ -65,6 +73,10 @@ class Completer:
     @property
     def pending(self) -> bool:
         return bool(self._finished or self._written)
+
+    @property
+    def only_waits_for_locks(self) -> bool:
+        return 0 < self._stuck == len(self.held)
 
     def hold(self, claims: Iterable[Claim]) -> None:
         self.held.update(claims)
@@ -109,7 +121,7 @@ class Completer:
         for request in requests:
             request.taken = True
         try:
-            self._write(_take(self._finished), requests, _nothing)
+            self._write(_take(self._finished), list(requests), _nothing)
         except Exception as error:
             for request in requests:
                 request.error = error
@@ -126,21 +138,40 @@ class Completer:
     def _write(
         self, finished: list[Claim], requests: list[_Checkpoint], work: Callable[[Change], Result]
     ) -> Result:
+        """Outcomes that wait for a lock stay pending, and such checkpoints fail."""
+        try:
+            before = len(finished) + len(requests)
+            result = self._write_some(finished, requests, work)
+            while 0 < len(finished) + len(requests) < before:
+                before = len(finished) + len(requests)
+                self._write_some(finished, requests, _nothing)
+        finally:
+            self._finished.extendleft(reversed(finished))
+        self._stuck = len(finished)
+        for request in requests:
+            request.error = StoreError(LOCKED)
+        return result
+
+    def _write_some(
+        self, finished: list[Claim], requests: list[_Checkpoint], work: Callable[[Change], Result]
+    ) -> Result:
+        """Removes from the two lists what it has written."""
         began = monotonic()
         known = [one.record for one in finished] + [request.claim.record for request in requests]
-        try:
-            saved, result = change_jobs(
-                self._site, lambda change: (_apply(finished, requests, known, change), work(change)), known
-            )
-        except BaseException:
-            self._finished.extendleft(reversed(finished))
-            raise
+
+        def write(change: Change) -> tuple[Sequence[Claim], _Saved, Result]:
+            ended, asked = change.pick(finished, KEY_OF_CLAIM), change.pick(requests, _KEY_OF_REQUEST)
+            return ended, _apply(ended, asked, known, change), work(change)
+
+        ended, saved, result = change_jobs(self._site, write, known)
         now = monotonic()
         self.write_time = now - began
-        for claim, (record, data) in saved.items():
-            claim.update(record, now, data)
-        self._written.extend(finished)
-        self.held.difference_update(finished)
+        for request, (record, data) in saved.items():
+            request.claim.update(record, now, data)
+        self._written.extend(ended)
+        self.held.difference_update(ended)
+        _remove(finished, ended)
+        _remove(requests, saved)
         return result
 
     def sync(self) -> None:
@@ -181,7 +212,7 @@ class Completer:
         def work(change: Change) -> bool:
             known = {claim.record.key for claim in list(self.held)}
             strays = [record for record in change.scan([self._lane], 100_000) if record.key not in known]
-            for record in strays:
+            for record in change.pick(strays):
                 hand_back(change, record)
             return bool(strays)
 
@@ -194,12 +225,17 @@ class Completer:
     def finish_all(self, outcomes: dict[Claim, Outcome]) -> dict[Claim, Record]:
         """Write outcomes for jobs that are still running, and return those jobs."""
 
+        jobs: dict[Claim, Record] = {}
+
         def work(change: Change) -> dict[Claim, Record]:
             change.load(claim.record.key for claim in outcomes)
-            owned = ((claim, _owned(change, claim)) for claim in outcomes)
-            return {claim: finish(change, record, outcomes[claim]) for claim, record in owned if record}
+            owned = {claim: record for claim in outcomes if (record := _owned(change, claim))}
+            picked = change.pick(list(owned), KEY_OF_CLAIM)
+            return {claim: finish(change, owned[claim], outcomes[claim]) for claim in picked}
 
-        return self.exclusively(work)
+        while len(jobs) < len(outcomes) and (more := self.exclusively(work)):
+            jobs |= more
+        return jobs
 
 
 def _has_news(attempt: RunningAttempt, saved_lines: int, saved_at: float) -> bool:
@@ -224,9 +260,14 @@ def _take(queue: deque[Result]) -> list[Result]:
     return [queue.popleft() for _ in range(len(queue))]
 
 
+def _remove(items: list[Result], done: Collection[Result]) -> None:
+    gone = set(done) if len(done) < len(items) else None
+    items[:] = [] if gone is None else [item for item in items if item not in gone]
+
+
 def _apply(
-    finished: list[Claim], requests: list[_Checkpoint], known: list[Record], change: Change
-) -> dict[Claim, tuple[Record | None, JobData | None]]:
+    finished: Sequence[Claim], requests: Sequence[_Checkpoint], known: list[Record], change: Change
+) -> _Saved:
     if change.repeat:
         change.load(record.key for record in known)
     for claim in finished:
@@ -241,7 +282,7 @@ def _apply(
             claim.stored = finish(change, record, claim.outcome, known_data)
         elif not _put_event_back(change, claim, record):
             hand_back(change, record)
-    return {request.claim: _save(change, request) for request in requests}
+    return {request: _save(change, request) for request in requests}
 
 
 def _free_slots(change: Change, claim: Claim) -> None:

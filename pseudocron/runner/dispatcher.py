@@ -19,7 +19,7 @@ from pseudocron.model.job import storable
 from pseudocron.model.policy import default_backoff
 from pseudocron.model.record import SECOND
 from pseudocron.runner.claimer import BatchSize, Claimer
-from pseudocron.runner.completer import Completer
+from pseudocron.runner.completer import LOCKED, Completer
 from pseudocron.runner.executors import Executors, Work
 from pseudocron.runner.lease import Lease
 from pseudocron.runner.options import NEVER, Options
@@ -221,6 +221,8 @@ class Dispatcher:
         claimed = wants_jobs and not self._backed_up and self._refill()
         recorded = self._record()
         upkeep = self._upkeep.step(is_idle=self.is_idle, may_prune=self._claiming)
+        if not self.options.patient and self.completer.only_waits_for_locks:
+            raise StoreError(LOCKED)  # the transaction may be our caller's, so this wait must have an end
         self._failing_since = 0.0
         return claimed or recorded or upkeep
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
@@ -18,7 +19,12 @@ from pseudocron.util.coroutines import new_runner
 
 STALE = 0.04  # seconds that a claimed job waits for a thread before it goes back
 STAND_INS = 4  # a thread cannot be stopped, so another replaces one that hangs: this many for each thread
-ASGI_JOBS = 100  # the default of `async_jobs` where the app has a loop
+# The default of `async_jobs`: each job may hold a database connection, and pages must still get one.
+ASYNC_JOBS = 100
+ASYNC_JOBS_WITH = {
+    "sqlalchemy.orm": 6,  # its pool has 15, and `threads` and their spares may take 8
+    "django.db": 20,  # PostgreSQL allows 100 for all processes
+}
 COMPUTING = 1.0  # seconds of CPU time in one job, from which pages feel it
 BLOCKED_AFTER = 0.2  # seconds for which one task may keep the loop
 _LONG_TURN = 0.001  # seconds
@@ -286,7 +292,8 @@ class Executors:
         self.for_awaited = make(1000, work._replace(run=work.run_awaited))
         self.loop: LoopExecutor | None = None
         if get_loop := _loop_for(site, options, shared_loop):
-            size = site.settings.async_jobs or ASGI_JOBS
+            defaults = [jobs for module, jobs in ASYNC_JOBS_WITH.items() if module in sys.modules]
+            size = site.settings.async_jobs or min(defaults, default=ASYNC_JOBS)
             self.loop = LoopExecutor(size, work, JobLoop(get_loop), options.waker.wake)
 
     @property

@@ -20,10 +20,12 @@ from pseudocron.runner.rescuer import Rescuer
 from pseudocron.schedules.declared import DeclaredSchedules
 from pseudocron.site.registry import registry
 from pseudocron.site.site import Site
+from pseudocron.stores.locks import stuck_count
 from pseudocron.stores.transaction import transact
 
 RESCUE_EVERY = 0.25  # seconds between looks for dead runners
 MANY_LANES = 300  # from here on a snapshot costs so much that it serves several claims
+_LOCK_WATCH = 0.02  # seconds between looks while some work waits for a lock
 _LEASE_WATCH = SECOND // 4  # between looks at a runner that has been given time to renew
 _PROCESS_WATCH = SECOND // 10  # between looks at whether isolated jobs need another process
 
@@ -193,6 +195,9 @@ class Planner:
         self._lease.set_resting(options.linger == NEVER and site.notifier.may_sleep and not site.clock)
         for write in due.writes:
             write()
+        if due.writes and stuck_count():  # those may stay due for long, so do not come back at once
+            self.look_at = min(self.look_at, monotonic() + _LOCK_WATCH)
+            return False
         if due.writes:
             site.notifier.notify()
         return bool(due.writes)

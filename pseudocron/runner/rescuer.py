@@ -117,7 +117,7 @@ def _take_back(
     culprit = suspects[0] if len(suspects) == 1 else None
     in_process = lease is not None and lease.kind == "process"
     taken = []
-    for record, data in jobs:
+    for record, data in change.pick(jobs, lambda job: job[0].key):
         if in_process and data.cancel:
             outcome = Outcome(
                 "cancelled", data.started, change.now, error="Cancelled, and its process was killed"

@@ -112,7 +112,10 @@ class Runner:
             if not self._has_work(wait_for_processes=wait_for_processes):
                 break
             if not dispatcher.attempts:
-                time.sleep(FLUSH)  # what is due may be locked by someone's open transaction
+                # What is due may be locked by an open transaction. The caller's own would never end.
+                if self._site.open_transaction() and not self._processes.has_children:
+                    break
+                time.sleep(FLUSH)
         return attempts
 
     def _has_work(self, *, wait_for_processes: bool) -> bool:

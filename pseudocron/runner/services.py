@@ -14,6 +14,7 @@ from weakref import WeakSet
 from pseudocron import context
 from pseudocron.attempt.chain import Link
 from pseudocron.jobs.pruning import Pruner
+from pseudocron.jobs.requests import Releaser
 from pseudocron.migration import Migration
 from pseudocron.runner.executors import SharedLoop
 from pseudocron.runner.options import JobProcesses
@@ -32,11 +33,12 @@ class Services:
         schedules: DeclaredSchedules,
         reporter: Reporter,
         rescuer: Rescuer,
+        releaser: Releaser,
         processes: JobProcesses,
         links: Callable[[bool], Sequence[Link]],
     ) -> None:
         self.site, self.schedules, self.reporter, self.rescuer = site, schedules, reporter, rescuer
-        self.processes, self.links = processes, links
+        self.releaser, self.processes, self.links = releaser, processes, links
         self.poller = Poller(site, schedules, reporter, rescuer, processes)
         self.migration = Migration(site)
         self.shared_loop = SharedLoop()
@@ -111,6 +113,7 @@ def _stop_all() -> None:
     _exiting.set()
     for services in list(_services.get()):
         services.processes.close()  # first, so that no job starts on code that is being replaced
+        services.releaser.close()
     for runner in list(_runners):
         runner.shut_down()
     for services in list(_services.get()):

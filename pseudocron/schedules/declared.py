@@ -237,12 +237,13 @@ class DeclaredSchedules:
         runs: bool = False,
     ) -> list[Entry]:
         def work(change: Change) -> list[Entry]:
-            keys = [DECLARED + name for _, name in entries]
+            picked = change.pick(entries, lambda entry: DECLARED + entry[1]) if runs else entries
+            keys = [DECLARED + name for _, name in picked]
             change.load(keys)
             if runs:
                 schedule.load(change, [Schedule.of(record) for key in keys if (record := change.get(key))])
-            times = []
-            for at, name in entries:
+            times = list(set(entries).difference(picked))
+            for at, name in picked:
                 try:
                     times.append((step(change, (at, name), definitions[name]), name))
                 except StoreError:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from pseudocron.args.values import decode, fingerprint
-from pseudocron.jobs.changes import change_jobs
+from pseudocron.jobs.changes import change_for_app
 from pseudocron.jobs.transitions import Change
 from pseudocron.model import lanes
 from pseudocron.model.job import job_id
@@ -17,6 +17,7 @@ from pseudocron.site.site import Site
 Result = TypeVar("Result")
 
 DUPLICATE_WINDOW = 600 * SECOND
+_LOCK_KEPT = 60 * SECOND  # longer than any writer takes between its read of the lock and its write
 _CHUNK = 500
 _LOOKS = 5
 
@@ -60,7 +61,7 @@ class Events:
         self.change, self._hook, self._payload = change, hook, payload
         self._digest = digest(hook, fingerprint(decode(payload)))
         self._index = lanes.EVENT_INDEX + self._digest
-        self._lock = f"event-lock:{self._digest[:2]}"  # shared with other events, so that none is left over
+        self._lock = f"event-lock:{self._digest}"
 
     def prepare_to_add(self, at: int, recurrence: str = "") -> None:
         """Call this before checking for duplicates. `add` then fails to commit if another got in first."""
@@ -114,7 +115,7 @@ class Events:
             schedule.inherit(self.change, event, replaces)
         schedule.save(self.change, event)
         self.change.get(self._lock)
-        self.change.put(self._lock, lanes.KEPT, 0, "null")
+        self.change.put(self._lock, lanes.EXPIRING, self.change.now + _LOCK_KEPT, "null")
 
     def delete(self, events: list[Schedule]) -> int:
         return _delete(self.change, events)
@@ -136,7 +137,11 @@ def _delete(change: Change, events: list[Schedule]) -> int:
 
 
 def with_events(site: Site, hook: str, payload: str, work: Callable[[Events], Result]) -> Result:
-    return change_jobs(site, lambda change: work(Events(change, hook, payload)))
+    return change_for_app(site, lambda change: work(Events(change, hook, payload)))
+
+
+def read_events(site: Site, hook: str, payload: str, read: Callable[[Events], Result]) -> Result:
+    return site.read_for_app(lambda store: read(Events(Change(store, site.now()), hook, payload)))
 
 
 def delete_hook(site: Site, hook: str) -> int:
@@ -145,7 +150,7 @@ def delete_hook(site: Site, hook: str) -> int:
     def delete_some(change: Change) -> int:
         return _delete(change, list(map(Schedule.of, change.scan([lanes.name(lanes.EVENTS, hook)], _CHUNK))))
 
-    return sum(iter(lambda: change_jobs(site, delete_some), 0))
+    return sum(iter(lambda: change_for_app(site, delete_some), 0))
 
 
 def take_due(
@@ -155,7 +160,7 @@ def take_due(
 
     Only a runner with room for the run ticks an event, so that it can be unscheduled until then.
     """
-    records = change.remember([record for record in change.store.scan(names, limit) if record.at <= due])
+    records = change.pick_first(names, limit, due, payloads=True)
     events = list(map(Schedule.of, records))
     schedule.load(change, events)
     runs = [schedule.tick(change, event, into) for event in events]

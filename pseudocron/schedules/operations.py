@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import TypeVar
 
-from pseudocron.jobs.changes import change_jobs
+from pseudocron.jobs.changes import change_for_app, change_jobs
 from pseudocron.jobs.transitions import Change
 from pseudocron.model import lanes
 from pseudocron.model.checks import nearest
@@ -163,9 +163,7 @@ def put_for_task(site: Site, hook: str, key: str, rule: str, args: str) -> Sched
         schedule.save(change, found)
         return found
 
-    stored = change_jobs(site, work)
-    site.notifier.notify()
-    return stored
+    return change_for_app(site, work)
 
 
 def delete_for_task(site: Site, hook: str, key: str) -> bool:
@@ -174,4 +172,4 @@ def delete_for_task(site: Site, hook: str, key: str) -> bool:
             schedule.delete(change, Schedule.of(record))
         return record is not None
 
-    return change_jobs(site, work)
+    return change_for_app(site, work)

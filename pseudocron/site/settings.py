@@ -99,7 +99,7 @@ class SettingsKeywords(TypedDict, total=False):
     runners: int | None
     """How many web processes may run jobs at the same time. 1 by default."""
     async_jobs: int | None
-    """How many async jobs share one event loop. 100 under ASGI; otherwise each takes a thread."""
+    """How many async jobs share one event loop. Under ASGI 100, or with an ORM, what its pool can spare."""
     processes: int | None
     """How many job processes a machine may have for tasks with `isolate=True`. 2 by default."""
     queues: str | Sequence[str] | set[str] | frozenset[str] | None

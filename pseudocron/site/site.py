@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from pseudocron.log import Log
 from pseudocron.model.record import SECOND, Record
@@ -23,6 +23,8 @@ from pseudocron.util.per_process import PerProcess
 
 if TYPE_CHECKING:
     from flask import Flask
+
+Result = TypeVar("Result")
 
 _CLOCK_STEP = 1.0  # seconds; a smaller change is drift
 
@@ -101,8 +103,25 @@ class Site(ABC):
         """Send `job_cancelled` for these, which have just been written."""
 
     @abstractmethod
+    def release_awaited(self, job: Record) -> None:
+        """Let a waiting job start although the request that queued it has not ended."""
+
+    @abstractmethod
     def close(self) -> None:
         """Stop this process's threads, and let go of the store. A later use starts afresh."""
+
+    def write_for_app(self, work: Callable[[Store], Result], then: Callable[[Result], None]) -> Result:
+        """Make a write that the app has asked for, and call `then` once others can see it.
+
+        If the framework has a transaction open, the write follows that. `work` may be called twice.
+        """
+        result = work(self.store)
+        then(result)
+        return result
+
+    def read_for_app(self, work: Callable[[Store], Result]) -> Result:
+        """Make a read that sees the writes of the framework's open transaction."""
+        return work(self.store)
 
     @property
     def testing(self) -> bool:

@@ -51,11 +51,14 @@ def _database(alias: str) -> Any:
 
 
 def _connect(alias: str, defaults: dict[str, Any]) -> Any:
-    """Asks Django each time, since a backend may give a password that expires."""
+    """Through the project's ENGINE each time, since that may add a password that expires, or a tunnel."""
     database = _database(alias)
-    given = database.get_connection_params()
-    options = {name: value for name, value in given.items() if name not in _CONVERSIONS}
-    connection = database.Database.connect(**(defaults | options))
+    if (options := database.settings_dict["OPTIONS"]).get("pool"):  # that is for pages, and we keep our own
+        database.settings_dict = database.settings_dict | {"OPTIONS": options | {"pool": False}}
+    given = {
+        name: value for name, value in database.get_connection_params().items() if name not in _CONVERSIONS
+    }
+    connection = database.get_new_connection(defaults | given)
     if role := database.settings_dict["OPTIONS"].get("assume_role"):
         with connection.cursor() as cursor:
             cursor.execute("SELECT set_config('role', %s, false)", [role])

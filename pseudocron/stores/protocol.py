@@ -115,7 +115,7 @@ class Store(ABC):
         Returns False, with nothing changed, if a key in `creates` exists, if a record in `updates` or
         `deletes` is not stored with the `rev` that it carries, or if the server gave up on a deadlock.
         An update sets lane, at and body. Created and updated records are stored with the new `rev`.
-        The given records are left as they are.
+        The given records are left as they are. A store that locks single records heeds `locks.lock_wait`.
         """
 
     @abstractmethod

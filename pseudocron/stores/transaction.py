@@ -3,16 +3,19 @@
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import TypeVar
 
 from pseudocron.model.errors import StoreError
 from pseudocron.model.record import FOREVER, Record, new_rev
+from pseudocron.stores.locks import Item, Locked, Pick, lock_wait, stuck_count
 from pseudocron.stores.protocol import Position, Store
 
 Result = TypeVar("Result")
 Kind = TypeVar("Kind", bound="Transaction")
 
 PATIENCE = 30  # seconds of losing races before giving up
+_KEY = attrgetter("key")
 
 
 class Transaction:
@@ -23,6 +26,7 @@ class Transaction:
         self.repeat = repeat
         self._read: dict[str, Record | None] = {record.key: record for record in known}
         self._changed: dict[str, Record | None] = {}
+        self.picked = Pick()
 
     def load(self, keys: Iterable[str]) -> None:
         """Read many records, without their payloads, in one call."""
@@ -33,6 +37,17 @@ class Transaction:
     def scan(self, lanes: Sequence[str], limit: int, after: Position | None = None) -> list[Record]:
         """As they are stored, without this transaction's changes."""
         return self.remember(self.store.scan(lanes, limit, after=after, payloads=False))
+
+    def pick(self, items: Sequence[Item], key: Callable[[Item], str] = _KEY) -> Sequence[Item]:
+        """Those of some independent pieces of work that are to be done now. locks.py says why not all."""
+        return self.picked.take(items, key, len(items))
+
+    def pick_first(
+        self, lanes: Sequence[str], limit: int, due: int = FOREVER, *, payloads: bool = False
+    ) -> Sequence[Record]:
+        """`pick` from the first records of these lanes that are due."""
+        records = self.remember(self.store.scan(lanes, limit + stuck_count(), payloads=payloads))
+        return self.picked.take([record for record in records if record.at <= due], _KEY, limit)
 
     def remember(self, records: list[Record]) -> list[Record]:
         """Count these as read. An earlier reading stays, since a decision may rest on it."""
@@ -56,6 +71,10 @@ class Transaction:
         record = Record(key, lane, at if at < FOREVER else FOREVER, body, payload, old.rev if old else 0)
         self._changed[key] = record
         return record
+
+    @property
+    def has_changes(self) -> bool:
+        return bool(self._changed)
 
     def is_unchanged(self, key: str) -> bool:
         return key not in self._changed
@@ -81,8 +100,13 @@ class Transaction:
             else:
                 updates.append(record)
         rev = new_rev()
-        if (creates or updates or deletes) and not self.store.write(creates, updates, deletes, rev):
-            return False
+        token = lock_wait.set(self.picked.wait)
+        try:
+            if (creates or updates or deletes) and not self.store.write(creates, updates, deletes, rev):
+                return False
+        finally:
+            lock_wait.reset(token)
+        self.picked.committed()
         for record in creates + updates:
             record.rev = rev
         return True
@@ -99,8 +123,13 @@ def until_committed(change: Callable[[Kind], Result], first: Kind, another: Call
     pause = 0.0005
     while True:
         result = change(transaction)
-        if transaction.commit():
-            return result
+        try:
+            if transaction.commit():
+                return result
+        except Locked:
+            picked, transaction = transaction.picked.after_lock(), another()
+            transaction.picked = picked
+            continue
         if time.monotonic() > deadline:
             raise StoreError(f"Other writers kept changing the same records for {PATIENCE} s")
         if transaction.repeat:
@@ -110,10 +139,14 @@ def until_committed(change: Callable[[Kind], Result], first: Kind, another: Call
 
 
 def each_record(
-    store: Store, lanes: Sequence[str], *, payloads: bool = True, page: int = 200
+    store: Store,
+    lanes: Sequence[str],
+    *,
+    payloads: bool = True,
+    page: int = 200,
+    after: Position | None = None,
 ) -> Iterator[Record]:
     """Every record of these lanes, oldest first, read a page at a time."""
-    after = None
     while records := store.scan(lanes, page, after=after, payloads=payloads):
         yield from records
         if len(records) < page:

@@ -8,7 +8,7 @@ import asyncio
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar, copy_context
@@ -114,7 +114,7 @@ async def sleep_through(pauses: Iterator[float]) -> None:
 
 def twin(
     function: Callable[Params, Result],
-    run: "Callable[[Callable[[], Result]], asyncio.Future[Result]]" = in_thread,
+    run: Callable[[Callable[[], Result]], Awaitable[Result]] = in_thread,
 ) -> Callable[Params, Coroutine[Any, Any, Result]]:
     """The async version of a blocking function. `run` says in which thread the call is made."""
 

@@ -5,13 +5,15 @@ Our own pages are the WSGI ones, served from threads.
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from math import inf
 from string import punctuation
 from time import monotonic
 from typing import Any
 from urllib.parse import quote
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from pseudocron.context import chosen
+from pseudocron.context import chosen, serving
+from pseudocron.jobs.requests import Request
 from pseudocron.model.errors import InvalidInput
 from pseudocron.util.coroutines import in_own_thread
 from pseudocron.util.per_process import PerProcess
@@ -56,38 +58,75 @@ def install(app: Any, site: ServedSite) -> None:
     app.build_middleware_stack = build_with_ours
 
 
+class _Request(Request):
+    """Watches the reply, since an app that streams or serves a WebSocket may not return for hours."""
+
+    send_to_server: Any = None
+    last_sent: Any = None
+
+    async def send(self, message: Message) -> None:
+        self.last_sent = message
+        if not self.began_reply:
+            self.began_reply = monotonic()
+            if self.releasers:
+                self.wake_releasers()
+        await self.send_to_server(message)
+
+    @property
+    def ends_at(self) -> float:
+        """After a complete reply, wait for the app to return: FastAPI's dependencies commit only then."""
+        last = self.last_sent
+        is_complete = last and last.get("type") == "http.response.body" and not last.get("more_body")
+        return inf if is_complete and not self.ended else super().ends_at
+
+
 def wrap(app: ASGIApplication, site: ServedSite) -> ASGIApplication:
     hint, lifespan = site.hint, Lifespan(app, site)
     bridge = PerProcess(partial(_bridge_to_pages, site))
 
     # Every request runs this, so it is a closure: local names are faster than attributes.
     async def middleware(scope: Scope, receive: Receive, send: Send) -> None:
-        token = chosen.set(site)  # what Flask's app context does: says which app's queue a view means
+        afterwards = None
+        if monotonic() >= hint.at or PREFIX in scope.get("path", PREFIX):
+            if await answer_own(scope, receive, send):
+                return
+            afterwards = await _visit(site, scope) if monotonic() >= hint.at else None
+        request = _Request(site)
+        request.send_to_server = send
+        token = serving.set(request)
         try:
-            if monotonic() < hint.at and PREFIX not in scope.get("path", PREFIX):
-                await app(scope, receive, send)
-            else:
-                await attend(scope, receive, send)
+            await app(scope, receive, request.send)
         finally:
-            chosen.reset(token)
-
-    async def attend(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            await lifespan(scope, receive, send)
-            return
-        note_loop(site)
-        if scope["type"] == "http" and _is_ours(scope):
-            await bridge.get()(_for_bridge(scope), partial(_as_coroutine, receive), send)
-            return
-        afterwards = await _visit(site, scope) if monotonic() >= hint.at else None
-        try:
-            await app(scope, receive, send)
-        finally:
+            serving.reset(token)
+            request.ended = True
+            if request.releasers:
+                await _release(site, request)
             if afterwards:
                 await in_own_thread(afterwards)
 
+    async def answer_own(scope: Scope, receive: Receive, send: Send) -> bool:
+        """Serve the lifespan and our own pages. False for a request to the app."""
+        token = chosen.set(site)  # what Flask's app context does: says which app's queue a call means
+        try:
+            if scope["type"] == "lifespan":
+                await lifespan(scope, receive, send)
+                return True
+            note_loop(site)
+            if is_ours := scope["type"] == "http" and _is_ours(scope):
+                await bridge.get()(_for_bridge(scope), partial(_as_coroutine, receive), send)
+            return bool(is_ours)
+        finally:
+            chosen.reset(token)
+
     middleware.app = app  # type: ignore[attr-defined]
     return middleware
+
+
+async def _release(site: ServedSite, request: Request) -> None:
+    if site.trigger.frozen:
+        await in_own_thread(request.end)  # this then makes the write itself
+    else:
+        request.end()
 
 
 def _bridge_to_pages(site: ServedSite) -> Any:

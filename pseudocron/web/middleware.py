@@ -2,12 +2,14 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
 from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import parse_qs
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
+from pseudocron.context import serving
+from pseudocron.jobs.requests import Request
 from pseudocron.model.errors import StoreError
 from pseudocron.site import hosts
 from pseudocron.site.site import Site
@@ -39,8 +41,24 @@ def wrap(app: WSGIApplication, site: ServedSite) -> WSGIApplication:
     # Every request runs this, so it is a closure: local names are faster than attributes.
     def middleware(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         if monotonic() < hint.at and PREFIX not in environ.get("PATH_INFO", ""):
-            return app(environ, start_response)
+            return serve(environ, start_response)
         return attend(environ, start_response)
+
+    def serve(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        token = serving.set(request := Request(site))
+        try:
+            response = app(environ, start_response)
+        except BaseException:
+            request.end()
+            raise
+        finally:
+            serving.reset(token)
+        if request.releasers:
+            return _end_with(response, request)
+        request.ended = True
+        if request.releasers:  # a thread that the view started has queued a job just now
+            request.end()
+        return response
 
     def attend(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         path = environ.get("PATH_INFO", "")
@@ -48,8 +66,8 @@ def wrap(app: WSGIApplication, site: ServedSite) -> WSGIApplication:
             reply = _answer_run_or_ping(site, environ, start_response, ping=path == PING_PATH)
             return [] if environ["REQUEST_METHOD"] == "HEAD" else reply
         afterwards = visit(site, environ) if monotonic() >= hint.at else None
-        response = (site.dashboard if is_under_prefix(path) else app)(environ, start_response)
-        return _then(response, afterwards) if afterwards else response
+        response = (site.dashboard if is_under_prefix(path) else serve)(environ, start_response)
+        return _Then(response, afterwards) if afterwards else response
 
     return middleware
 
@@ -68,11 +86,32 @@ def visit(site: ServedSite, environ: WSGIEnvironment) -> Callable[[], None] | No
     return site.log.guard("look for due jobs", lambda: site.trigger.visit(environ))
 
 
-def _then(response: Iterable[bytes], call: Callable[[], None]) -> Iterable[bytes]:
-    """Make the call once the response has been sent."""
-    from werkzeug.wsgi import ClosingIterator  # only inline runs need it, and most sites have none
+def _end_with(response: Iterable[bytes], request: Request) -> Iterable[bytes]:
+    """End a request that has queued jobs once its response is sent, or has streamed for long enough."""
+    # Wrapped, a list would lose the Content-Length that servers give it, and a file their use of sendfile.
+    if isinstance(response, list | tuple) or hasattr(response, "filelike") or hasattr(response, "read"):
+        request.end()
+        return response
+    request.began_reply = monotonic()
+    request.wake_releasers()
+    return _Then(response, request.end)
 
-    return ClosingIterator(response, call)
+
+class _Then:
+    """Makes the call once the response has been sent. Werkzeug has such a class, but is slow to import."""
+
+    def __init__(self, response: Iterable[bytes], call: Callable[[], None]) -> None:
+        self._response, self._call = response, call
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self._response)
+
+    def close(self) -> None:
+        try:
+            if hasattr(self._response, "close"):
+                self._response.close()
+        finally:
+            self._call()
 
 
 def _reply(start_response: StartResponse, status: str, text: str, *extra: tuple[str, str]) -> list[bytes]:
@@ -140,7 +179,7 @@ def _run(
         trigger.background.start("loopback", LOCK_WAIT)
     body = _reply(start_response, "202 Accepted", "Running.", proof)
     if trigger.frozen:
-        return _then(body, lambda: trigger.after_loopback(environ))
+        return _Then(body, lambda: trigger.after_loopback(environ))
     return body
 
 

@@ -56,10 +56,9 @@ def _add(runtime: Runtime, hook: str, args: Args, work: Callable[[Events], bool]
     hook = check_name(hook, "hook", HOOK_LIMIT)
     payload = encode(registry.dump_args(hook, _listed(args)))
     runtime.services.migration.move_events_seldom()
-    if added := events.with_events(runtime, hook, payload, work):
-        runtime.notifier.notify()
-        if hook not in registry.handlers:
-            warn_unhandled(runtime, hook, strict=False)
+    added = events.with_events(runtime, hook, payload, work)
+    if added and hook not in registry.handlers:
+        warn_unhandled(runtime, hook, strict=False)
     return added
 
 
@@ -143,7 +142,11 @@ def get_scheduled_event(
 ) -> Event | None:
     """The event with this hook and these args at `when`, by default the earliest. None if there is none."""
     at = None if when is None else to_time(when, "when")
-    found = _with_events(runtime, hook, args, lambda one: one.between(limit=1) if at is None else one.at(at))
+    hook, payload = identify(hook, args)
+    migration.move_events(runtime)
+    found = events.read_events(
+        runtime, hook, payload, lambda one: one.between(limit=1) if at is None else one.at(at)
+    )
     return events.view(found[0]) if found else None
 
 

@@ -27,7 +27,7 @@ QUEUE_OPTION = "my_task_queue"
 
 
 def _stored_text(site: Site, key: str) -> str | None:
-    record = site.store.get([key]).get(key)
+    record = site.read_for_app(lambda store: store.get([key])).get(key)
     return record.body if record and record.at > site.now() else None
 
 
@@ -46,12 +46,15 @@ def swap(site: Site, key: str, when: Callable[[str | None], bool], body: str | N
             transaction.put(key, lanes.OPTIONS, FOREVER, body)
         return True
 
-    changed = transact(site.store, change)
-    # A site that runs no jobs has no runner to delete expired values, so now and then a writer does.
-    if changed and ttl and not _dice.randrange(_TIDY_ONE_IN):
-        with suppress(StoreError):
-            transact(site.store, partial(delete_expired, site.now()))
-    return changed
+    def tidy(changed: bool) -> None:
+        # A site that runs no jobs has no runner to delete expired values, so now and then a writer does.
+        if changed and ttl and not _dice.randrange(_TIDY_ONE_IN):
+            with suppress(StoreError):
+                transact(site.store, partial(delete_expired, site.now()))
+
+    # A lock is there to keep others out now, so it never waits for the app's transaction.
+    write = partial(Site.write_for_app, site) if key.startswith(LOCK) else site.write_for_app
+    return write(lambda store: transact(store, change), tidy)
 
 
 def _option_key(name: str) -> str:

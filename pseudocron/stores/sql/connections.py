@@ -15,6 +15,7 @@ import sqlalchemy as sa
 from sqlalchemy.pool import PoolProxiedConnection, QueuePool
 
 from pseudocron.model.errors import ConnectionLost, SettingsError, StoreError
+from pseudocron.stores.locks import Locked
 from pseudocron.stores.sql.dialect import (
     CONNECT_SECONDS,
     REPLY_SECONDS,
@@ -198,15 +199,14 @@ class SqlPool:
         except self._connector.errors as error:
             failure = self._connector.explain(error, info["cursor"])
             self._discard(lent)
+        except Locked:
+            self._give_back(lent)
+            raise
         except BaseException:
             self._discard(lent)
             raise
         else:
-            info["used_at"] = monotonic()
-            if self._kept:
-                lent.close()
-            else:
-                self._kept.append(lent)
+            self._give_back(lent)
             return result
         finally:
             self._end_turn()
@@ -249,6 +249,13 @@ class SqlPool:
         elif now - self._all_needed_at > SPARE_SECONDS:
             self.close()
         return lent
+
+    def _give_back(self, lent: PoolProxiedConnection) -> None:
+        lent.info["used_at"] = monotonic()
+        if self._kept:
+            lent.close()
+        else:
+            self._kept.append(lent)
 
     def _take_kept(self) -> PoolProxiedConnection | None:
         try:

@@ -13,6 +13,7 @@ import msgspec
 
 from pseudocron.model.errors import SettingsError
 from pseudocron.model.record import FOREVER, Record
+from pseudocron.stores.locks import Locked, lock_wait
 from pseudocron.stores.protocol import Position, Risk
 
 Cursor = Any  # a DB-API cursor
@@ -45,7 +46,6 @@ class Dialect(ABC):
 
     name: str  # as SQLAlchemy knows it
     quote = '"'
-    begin = "BEGIN"
     find_table: str  # gives a row if the table exists
 
     def __init__(self, namespace: str) -> None:
@@ -98,6 +98,17 @@ class Dialect(ABC):
     def is_deadlock(self, error: Exception) -> bool:
         return False
 
+    def is_lock_timeout(self, error: Exception) -> bool:
+        return False
+
+    def failed_write(self, error: Exception) -> bool:
+        """False, as `Store.write` returns it, for an error that calls for another try. Raises any other."""
+        if isinstance(error, Conflict) or self.is_deadlock(error):
+            return False
+        if self.is_lock_timeout(error) and lock_wait.get() is not None:
+            raise Locked from None
+        raise error
+
     def describe(self, error: Exception) -> str:
         """The cause of a driver's error, without any value that we sent."""
         return str(error)
@@ -141,14 +152,15 @@ class Dialect(ABC):
                 with self.transaction(cursor):
                     self.apply(cursor, creates, updates, deletes, rev)
         except Exception as error:
-            if isinstance(error, Conflict) or self.is_deadlock(error):
-                return False
-            raise
+            return self.failed_write(error)
         return True
+
+    def begin(self) -> str:
+        return "BEGIN"
 
     @contextmanager
     def transaction(self, cursor: Cursor) -> Iterator[None]:
-        cursor.execute(self.begin)
+        cursor.execute(self.begin())
         try:
             yield
             cursor.execute("COMMIT")

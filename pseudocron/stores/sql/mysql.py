@@ -8,9 +8,11 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
+from time import monotonic, sleep
 from typing import Any, ClassVar
 
 from pseudocron.model.record import Record
+from pseudocron.stores.locks import Locked, lock_wait
 from pseudocron.stores.protocol import Risk
 from pseudocron.stores.sql.dialect import (
     CONNECT_SECONDS,
@@ -30,6 +32,8 @@ REMEMBERED_PREFIXES = 100
 Head = tuple[bytes, int]  # a lane and its lowest `at`
 
 DUPLICATE_INDEX, DUPLICATE_KEY, SYNTAX_ERROR, DEADLOCK, TABLE_TOO_NEW = 1061, 1062, 1064, 1213, 1412
+LOCK_TIMEOUT, LOCKED_NOWAIT = 1205, 3572
+CHECK_LOCKS_FOR = 30  # seconds
 NAMES_PER_STATEMENT = 500  # from 1,000 on, MariaDB turns an IN list into a join
 SAMPLE_LANES = 16
 IDLE_SECONDS = 30  # after which the server hangs up, and so frees the rows of a frozen process
@@ -58,6 +62,7 @@ class Mysql(ServerDialect):
         self._read_lock = ""
         self._has_snapshot_isolation = False
         self._prefix = ""  # of statements that lock rows
+        self._check_locks_until = 0.0
         self._lane_finder = LaneFinder(self._by_lane)
 
     def set_up(self, connection: Any) -> Cursor:
@@ -71,7 +76,7 @@ class Mysql(ServerDialect):
         cursor.execute(
             f"""SET SESSION sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION',
             wait_timeout = {IDLE_SECONDS},
-            innodb_lock_wait_timeout = {LOCK_SECONDS}, lock_wait_timeout = {LOCK_SECONDS}"""
+            innodb_lock_wait_timeout = 1, lock_wait_timeout = {LOCK_SECONDS}"""
         )
         self._has_snapshot_isolation = bool(
             one_row(cursor, "SHOW VARIABLES LIKE 'innodb_snapshot_isolation'")
@@ -165,6 +170,34 @@ class Mysql(ServerDialect):
             each.lane, each.rev = into, rev
         return taken
 
+    def write(
+        self,
+        cursor: Cursor,
+        creates: Sequence[Record],
+        updates: Sequence[Record],
+        deletes: Sequence[Record],
+        rev: int,
+    ) -> bool:
+        """The server waits a second for a row, its shortest limit. A write that may wait longer repeats."""
+        wait, began = lock_wait.get(), monotonic()
+        while True:
+            try:
+                if wait is not None and began < self._check_locks_until:
+                    self._check_locks(cursor, [each.key for each in (*creates, *updates, *deletes)])
+                return super().write(cursor, creates, updates, deletes, rev)
+            except Exception as error:
+                if not isinstance(error, Locked) and not self.is_lock_timeout(error):
+                    raise
+                if monotonic() > began + (wait or LOCK_SECONDS):
+                    self._check_locks_until = monotonic() + CHECK_LOCKS_FOR
+                    return self.failed_write(error)
+            sleep(0.002)
+
+    def _check_locks(self, cursor: Cursor, keys: list[str]) -> None:
+        """Raises at once if a row is locked. It costs a round trip, so is used only after a lock was met."""
+        for some in _lists(keys):
+            one_row(cursor, f"SELECT COUNT(*) FROM {self._by_key} WHERE `key` {some} FOR UPDATE NOWAIT")
+
     def insert_one(self, cursor: Cursor, record: Record, rev: int) -> bool:
         # Two inserts of a key that was just deleted can deadlock, which `write` handles.
         return self.write(cursor, [record], (), (), rev)
@@ -202,6 +235,9 @@ class Mysql(ServerDialect):
 
     def is_deadlock(self, error: Exception) -> bool:
         return _code(error) == DEADLOCK
+
+    def is_lock_timeout(self, error: Exception) -> bool:
+        return _code(error) in (LOCK_TIMEOUT, LOCKED_NOWAIT)
 
     def describe(self, error: Exception) -> str:
         if _code(error) == SYNTAX_ERROR:  # its message quotes the statement

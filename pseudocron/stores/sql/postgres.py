@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 
 from pseudocron.model.errors import StoreError
 from pseudocron.model.record import Record
+from pseudocron.stores.locks import lock_wait
 from pseudocron.stores.protocol import Risk
 from pseudocron.stores.sql.dialect import (
     CONNECT_SECONDS,
@@ -36,7 +37,8 @@ MOST_RECORDS = 32
 _SMALL_WRITE = """
     WITH locked AS (
         SELECT FROM {table} WHERE key = ANY(ARRAY(SELECT jsonb_object_keys(%(revs)s::jsonb)))
-        AND rev = (%(revs)s::jsonb->key)::bigint ORDER BY key FOR UPDATE
+        AND rev = (%(revs)s::jsonb->key)::bigint
+        AND (SELECT set_config('lock_timeout', %(wait)s, true)) IS NOT NULL ORDER BY key FOR UPDATE
     ), checked AS (
         SELECT count(*) = %(expected)s::bigint AND NOT EXISTS (
             SELECT FROM {table} WHERE key = ANY(ARRAY(SELECT jsonb_object_keys(%(creates)s::jsonb)))
@@ -86,8 +88,6 @@ class Postgres(ServerDialect):
         "keepalives_count": 3,
         "tcp_user_timeout": REPLY_SECONDS * 1000,
     }
-    # The time limit frees the rows of a process that is frozen in mid-write.
-    begin = f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = '{LOCK_SECONDS}s'"
     read_clock = "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
 
     def __init__(self, namespace: str) -> None:
@@ -102,6 +102,13 @@ class Postgres(ServerDialect):
         self._insert = f"INSERT INTO {self.table} (key, lane, at, body, payload, rev)"
         self._insert_one = (
             f"{self._insert} VALUES (%s, %s, %s::bigint, %s, %s, %s::bigint) ON CONFLICT DO NOTHING"
+        )
+
+    def begin(self) -> str:
+        # The first limit frees the rows of a process that is frozen in mid-write.
+        return (
+            f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = '{LOCK_SECONDS}s'; "
+            f"SET LOCAL lock_timeout = '{_lock_timeout()}'"
         )
 
     def set_up(self, connection: Any) -> Cursor:
@@ -195,14 +202,14 @@ class Postgres(ServerDialect):
         rev: int,
     ) -> bool:
         records = (*creates, *updates, *deletes)
-        if not (1 < len(records) <= MOST_RECORDS and fits_one_statement(records)):
+        is_small = 1 < len(records) <= MOST_RECORDS and fits_one_statement(records)
+        # The plain statement for one record has no place for a time limit.
+        if not is_small and (len(records) > 1 or lock_wait.get() is None):
             return super().write(cursor, creates, updates, deletes, rev)
         try:
             return self._small_write.run(cursor, creates, updates, deletes, rev)
         except Exception as error:
-            if _state(error) == UNIQUE_VIOLATION or self.is_deadlock(error):
-                return False
-            raise
+            return _state(error) != UNIQUE_VIOLATION and self.failed_write(error)
 
     def insert_one(self, cursor: Cursor, record: Record, rev: int) -> bool:
         cursor.execute(
@@ -236,6 +243,9 @@ class Postgres(ServerDialect):
 
     def is_deadlock(self, error: Exception) -> bool:
         return _state(error) in ("40P01", "40001")
+
+    def is_lock_timeout(self, error: Exception) -> bool:
+        return _state(error) == "55P03"
 
     def describe(self, error: Exception) -> str:
         if _state(error).startswith("22"):  # these messages quote the value
@@ -336,8 +346,13 @@ class _SmallWrite:
             "deletes": to_json([each.key for each in deletes]),
             "creates": to_json({each.key: (each.lane, each.at, each.body, each.payload) for each in creates}),
             "rev": rev,
+            "wait": _lock_timeout(),
         }
         return bool(one_row(cursor, self._statement, values)[0])
+
+
+def _lock_timeout() -> str:
+    return f"{(lock_wait.get() or LOCK_SECONDS) * 1000:.0f}ms"
 
 
 def _enable_row_security(cursor: Cursor, table: str) -> None:

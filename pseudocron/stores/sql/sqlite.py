@@ -29,7 +29,6 @@ class Sqlite(Dialect):
     """
 
     name = "sqlite"
-    begin = "BEGIN IMMEDIATE"
 
     def __init__(self, namespace: str) -> None:
         super().__init__(namespace)
@@ -45,6 +44,9 @@ class Sqlite(Dialect):
             WHEN old.payload = '{APART}'
             BEGIN DELETE FROM {self.table} WHERE key = '{APART}' || old.key; END"""
         )
+
+    def begin(self) -> str:
+        return "BEGIN IMMEDIATE"
 
     def get(self, cursor: Cursor, keys: Sequence[str], payloads: bool) -> list[Record]:
         match, value = _one_of(keys)

@@ -144,7 +144,7 @@ class SqliteStore(SqlStore):
         if not (theirs and self._path.exists() and self._path.samefile(theirs)):
             return False
         if not cursor.connection.in_transaction:
-            cursor.execute(self.dialect.begin)
+            cursor.execute(self.dialect.begin())
         store.create_or_upgrade(self.dialect, cursor, self)
         return True
 

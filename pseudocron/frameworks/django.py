@@ -11,7 +11,9 @@ from contextlib import asynccontextmanager, suppress
 from importlib import import_module
 from typing import Any
 
+from pseudocron import context
 from pseudocron.attempt.claim import RunningAttempt
+from pseudocron.frameworks import django_sqlite
 from pseudocron.log import Log
 
 _REUSE = 600  # seconds; as long as Django's pool keeps an idle connection
@@ -37,16 +39,19 @@ def in_transaction() -> bool:
 
 
 class _OwnConnections:
-    """The connections of one of pseudocron's threads, which take nothing from pages and end with the thread."""
+    """Those of one of pseudocron's threads. They take nothing from pages, and end with the thread."""
 
     def __init__(self) -> None:
         self._pid = os.getpid()
         self._connections = sys.modules["django.db"].connections.all()
-        for connection in filter(_is_pooled, self._connections):
-            # Jobs hold a connection for long, and Django's pool has four. So each thread keeps its own.
+        for connection in self._connections:
             given = connection.settings_dict
-            own = {"OPTIONS": given["OPTIONS"] | {"pool": False}, "CONN_MAX_AGE": _REUSE}
-            connection.settings_dict = given | own | {"CONN_HEALTH_CHECKS": True}
+            if given["OPTIONS"].get("pool"):
+                # Jobs hold a connection for long, and Django's pool has four. So each thread keeps its own.
+                own = {"OPTIONS": given["OPTIONS"] | {"pool": False}, "CONN_MAX_AGE": _REUSE}
+                connection.settings_dict = given | own | {"CONN_HEALTH_CHECKS": True}
+            if django_sqlite.is_needed(given):
+                connection.execute_wrappers.append(django_sqlite.give_way)
 
     def __del__(self) -> None:
         """Django would leave a lasting connection open until the garbage collector found it."""
@@ -57,8 +62,8 @@ class _OwnConnections:
                     connection.close()
 
 
-def _is_pooled(connection: Any) -> bool:
-    return bool(connection.settings_dict["OPTIONS"].get("pool"))
+def _shares_with_pages(database: dict[str, Any]) -> bool:
+    return bool(database["OPTIONS"].get("pool")) or django_sqlite.is_needed(database)
 
 
 def _take_thread() -> None:
@@ -74,7 +79,7 @@ class JobContext:
 
     def __enter__(self) -> None:
         # An inline run is in the thread of a request or a test, whose connections are not ours to change.
-        if not hasattr(_thread, "connections") and threading.current_thread().name.startswith("pseudocron-"):
+        if threading.current_thread().name.startswith("pseudocron-") or context.in_job_process:
             _take_thread()
         self._drop_connections()
 
@@ -99,7 +104,7 @@ async def async_job_context(attempt: RunningAttempt) -> AsyncIterator[None]:
     """
     asgiref, connections = import_module("asgiref.sync"), import_module("django.db").connections
     async with asgiref.ThreadSensitiveContext():
-        if _is_configured() and any(one["OPTIONS"].get("pool") for one in connections.settings.values()):
+        if _is_configured() and any(map(_shares_with_pages, connections.settings.values())):
             await asgiref.sync_to_async(_take_thread)()
         try:
             yield

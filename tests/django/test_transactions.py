@@ -138,13 +138,14 @@ def test_with_two_databases_a_job_waits_for_both(site):
 
 def test_a_job_that_cannot_be_added_at_the_commit_raises_and_costs_no_other(site):
     site.script(f"""{PREPARE}
+        from concurrent.futures import ThreadPoolExecutor
         from pseudocron import PseudoCronError
 
         parent = ship.enqueue(1)
         with pytest.raises(PseudoCronError, match="transaction has committed"), transaction.atomic():
             ship.using(after=parent).enqueue(2)
             ship.enqueue(3)
-            parent.delete()
+            ThreadPoolExecutor().submit(parent.delete).result()  # outside this transaction
         assert waiting() == [3]
     """)
 

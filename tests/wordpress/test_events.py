@@ -32,10 +32,7 @@ def test_recorded_answers(local_cron, clock):
             assert (answer, type(answer)) == (expected, type(expected)), f"line {number}: {step}"
         local_cron.unschedule_hook("a")
         local_cron.unschedule_hook("b")
-        assert list(local_cron.runtime.store.lanes("")) in (
-            [],
-            ["kept"],
-        )  # at most 256 records, for any events
+        assert set(local_cron.runtime.store.lanes("")) <= {"expiring"}  # which is pruned
 
 
 class Model:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
+from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.tasks import TaskContext, TaskResult, TaskResultStatus
 from django.tasks.base import TaskError
@@ -135,9 +136,9 @@ def register(task: Any, defaults: Mapping[str, Any]) -> None:
             options[option] = _key_reader(task, option, options[option])
 
     registry.set(hook_of(name), [])  # its module may have been loaded again
-    registry.add(
-        hook_of(name), _run, options=options | {"queue": task.queue_name, "priority": -task.priority}
-    )
+    handler = _run_async if inspect.iscoroutinefunction(task.func) else _run
+    options |= {"queue": task.queue_name, "priority": -task.priority}
+    registry.add(hook_of(name), handler, options=options)
     if not tasks:
         signals.job_finished.connect(_announce_end)
         signals.job_failed.connect(_announce_end)
@@ -182,7 +183,17 @@ def result_of(job: Job, stored: Any) -> Any:
 
 
 def _run(stored: Any) -> Any:
-    """The handler of every task. A task's own annotations convert nothing, since Django promises JSON."""
+    """A task's own annotations convert nothing, since Django promises JSON."""
+    return _succeed(stored, _start(stored)())
+
+
+async def _run_async(stored: Any) -> Any:
+    call = await sync_to_async(_start)(stored)  # it may read the store, and receivers may use the ORM
+    return _succeed(stored, await call())
+
+
+def _start(stored: Any) -> Callable[[], Any]:
+    """Send `task_started`, and return the task's function with its arguments."""
     job = current_job()
     if not isinstance(stored, dict):
         raise Fail(f"The task {job.name!r} takes its args as a dict of keyword arguments")
@@ -190,8 +201,10 @@ def _run(stored: Any) -> Any:
     task = result.task
     task_started.send_robust(type(task.get_backend()), task_result=result)
     context = [TaskContext(task_result=result)] if task.takes_context else []
-    # `call` runs an async task's queries on this thread, whose connections are checked around each job.
-    value = task.call(*context, *result.args, **result.kwargs)
+    return functools.partial(task.func, *context, *result.args, **result.kwargs)
+
+
+def _succeed(stored: dict[str, Any], value: Any) -> Any:
     if value is not None:
         # Django has no state for a success whose result is lost. A retry would only repeat the work.
         try:
@@ -201,7 +214,7 @@ def _run(stored: Any) -> Any:
             raise Fail(str(error)) from None
         except (TypeError, ValueError, RecursionError) as error:
             raise Fail(f"Its return value is not JSON: {error}") from error
-    _succeeded[job.id] = stored
+    _succeeded[current_job().id] = stored
     return value
 
 

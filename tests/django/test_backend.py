@@ -5,6 +5,7 @@ import pytest
 from tests.support.waiting import wait_for
 
 TASKS = """
+    import asyncio
     from django.tasks import task
     from pseudocron import Fail, current_job
     from shop.models import Order
@@ -39,6 +40,13 @@ TASKS = """
     @task
     async def count():
         return await Order.objects.acount()
+
+    everyone = asyncio.Barrier(6)
+
+    @task(takes_context=True)
+    async def meet(context):
+        await everyone.wait()
+        return context.attempt
 
     @task(concurrency_key="customer")
     def bill(customer: str, amount: int = 0) -> set:
@@ -142,7 +150,7 @@ TESTS = """
         result.refresh()
         assert (result.status, result.attempts) == ("FAILED", 1) and cause in result.errors[0].traceback
 
-    def test_async(db, cron_harness):
+    def test_async(transactional_db, cron_harness):
         Order.objects.create()
         result = async_to_sync(count.aenqueue)()
         cron_harness.drain(raise_errors=True)
@@ -204,6 +212,18 @@ def test_the_site_runs_a_task_with_no_worker(site, postgres):
     id = site.script("from shop.tasks import bill; print(bill.enqueue('ada', 5).id)").split()[-1]
     site.serve().request()
     wait_for(lambda: site.project.notes() == [f"{id} ['ada', 5] 5"])
+
+
+def test_async_tasks_share_a_loop_and_take_no_thread(site):
+    site.configure("PSEUDOCRON = {'threads': 1, 'async_jobs': 10}")
+    site.script("""
+        import pseudocron
+        from shop.tasks import meet
+
+        results = [meet.enqueue() for _ in range(6)]
+        assert pseudocron.run_due() == 6
+        assert [meet.get_result(one.id).return_value for one in results] == [1] * 6
+    """)
 
 
 def test_a_task_is_found_where_it_was_never_imported(site):

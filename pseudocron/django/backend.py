@@ -1,67 +1,84 @@
-"""A backend for `django.tasks`. Each of its tasks is an ordinary task, named by its module path."""
+"""A backend for `django.tasks` and for the `django_tasks` package.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+Each of their tasks is an ordinary task, named by its module path.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields
+from functools import cached_property
 from importlib import import_module
 from typing import Any
 
 from django.apps import apps
 from django.core import checks
-from django.tasks import Task as DjangoTask
-from django.tasks import task_backends
-from django.tasks.backends.base import BaseTaskBackend
-from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist
-from django.tasks.signals import task_enqueued
 from django.utils import timezone
 
 from pseudocron.api import jobs, queue
 from pseudocron.args.values import encode
 from pseudocron.context import current_runtime
 from pseudocron.django import APP, handlers, transactions
+from pseudocron.django.discovery import task_library_name
 from pseudocron.jobs.options import JobOptions
 from pseudocron.model.errors import InvalidInput
 from pseudocron.site.registry import registry
 
-_FIELDS = frozenset(field.name for field in fields(DjangoTask))
+if not (_name := task_library_name()):
+    raise ImportError("Before Django 6.0, TaskBackend needs the package django-tasks")
+_USUAL = handlers.library_named(_name)
+_Base: Any = _USUAL.BaseTaskBackend
 
 
-@dataclass(frozen=True, slots=True, kw_only=True, init=False)
-class Task(DjangoTask):
-    """Also takes pseudocron's task options, which `@task` passes on from Django 6.1."""
+class TaskBackend(_Base):
+    """Both libraries read TASKS, and each makes instances of its own."""
 
-    def __init__(self, **given: Any) -> None:
-        options = {name: given.pop(name) for name in given.keys() - _FIELDS}
-        # `using` makes a copy with no options, and the handler keeps those that it has.
-        if options:
-            handlers.declared_options[given["func"]] = options
-        DjangoTask.__init__(self, **given)
-
-
-class TaskBackend(BaseTaskBackend):
-    task_class = Task
     supports_defer = True
     supports_async_task = True
     supports_get_result = True
     supports_priority = True
 
+    def __init__(self, alias: str, params: dict[str, Any]) -> None:
+        super().__init__(alias, params)
+        self._on_commit = params.get("ENQUEUE_ON_COMMIT", True)
+
+    @cached_property
+    def _library(self) -> handlers.Library:
+        """The one that made this instance. It does not say so, but it keeps what it has made."""
+        loaded = handlers.loaded_libraries()
+        return next((one for one in loaded if self in one.backends.all(initialized_only=True)), _USUAL)
+
+    @property
+    def task_class(self) -> Callable[..., Any]:
+        """What `@task` calls. It takes pseudocron's options too, if the library passes those on."""
+        return self._new_task
+
+    def _new_task(self, **given: Any) -> Any:
+        kind = self._library.Task
+        if options := given.keys() - {field.name for field in fields(kind)}:
+            handlers.declared_options[given["func"]] = {name: given.pop(name) for name in options}
+        return kind(**given)
+
     def validate_task(self, task: Any) -> None:
-        """Django calls this as each task is defined, so the process that runs jobs learns of it here."""
-        super().validate_task(task)
+        """This is called as each task is defined, so the process that runs jobs learns of it here."""
+        library = handlers.library_of(task)
+        library.BaseTaskBackend.validate_task(self, task)
         try:
             handlers.register(task, self.options)
         except InvalidInput as error:
-            raise InvalidTask(f"{task.module_path}: {error}") from None
+            raise library.InvalidTask(f"{task.module_path}: {error}") from None
 
     def enqueue(self, task: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.validate_task(task)
-        stored = handlers.pack(args, kwargs, self.alias)
+        stored = handlers.pack(task, args, kwargs, self.alias)
         # In Django a higher priority runs first, and here a lower one.
         options: JobOptions = {"priority": -int(task.priority), "queue": task.queue_name}
         if when := task.run_after:
             options["run_at"] = when if timezone.is_aware(when) else timezone.make_aware(when)
+        follows = getattr(task, "enqueue_on_commit", True)  # only django-tasks 0.9 has the choice
+        if not (self._on_commit if follows is None else follows):
+            options["on_commit"] = False
         [job] = queue.add(current_runtime(), task.module_path, [encode(stored)], options)
         result = handlers.of_job(job, task, stored)
-        task_enqueued.send(type(self), task_result=result)
+        handlers.library_of(task).signals.task_enqueued.send(type(self), task_result=result)
         return result
 
     def get_result(self, result_id: str) -> Any:
@@ -69,8 +86,15 @@ class TaskBackend(BaseTaskBackend):
         if job is not None and job.name not in handlers.tasks:
             registry.naming.import_handler(job.hook)
         if job is None or job.name not in handlers.tasks:
-            raise TaskResultDoesNotExist(result_id)
+            raise self._library.TaskResultDoesNotExist(result_id)
         return handlers.result_of(job, job.args)
+
+    def save_metadata(self, result_id: str, metadata: dict[str, Any]) -> None:
+        """Only django-tasks 0.11 has this."""
+        raise NotImplementedError("pseudocron keeps no metadata for a task. Use current_job().progress().")
+
+    async def asave_metadata(self, result_id: str, metadata: dict[str, Any]) -> None:
+        self.save_metadata(result_id, metadata)
 
     def check(self, **_: object) -> Iterator[Any]:
         if not apps.is_installed(APP):
@@ -85,6 +109,7 @@ class TaskBackend(BaseTaskBackend):
 def register_path(path: str) -> None:
     """For a task that this process has not imported, or that was defined for another backend."""
     module, _, name = path.rpartition(".")
-    ours = [backend for backend in task_backends.all() if isinstance(backend, TaskBackend)]
-    if ours and isinstance(task := getattr(import_module(module), name, None), DjangoTask):
-        handlers.register(task, ours[0].options)
+    if ours := [backend for backend in _USUAL.backends.all() if isinstance(backend, TaskBackend)]:
+        task = getattr(import_module(module), name, None)
+        if any(isinstance(task, library.Task) for library in handlers.loaded_libraries()):
+            handlers.register(task, ours[0].options)

@@ -8,7 +8,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-import django
 from django.apps import apps
 from django.conf import settings
 from django.utils.module_loading import import_string
@@ -17,6 +16,8 @@ from pseudocron import context
 from pseudocron.log import Log
 from pseudocron.model.job import TASK_PREFIX
 from pseudocron.site.registry import Handler, Naming, registry
+
+TASK_LIBRARIES = "django.tasks", "django_tasks"  # Django has the first from 6.0
 
 
 class DjangoNaming(Naming):
@@ -63,6 +64,11 @@ def import_site() -> None:
         import_module(urls)  # and with it the views
 
 
+def task_library_name() -> str:
+    """The first that is installed, or nothing."""
+    return next(filter(find_spec, TASK_LIBRARIES), "")
+
+
 @cache
 def _import_for(name: str) -> None:
     """Once for each name, since a runner asks at each look."""
@@ -72,7 +78,7 @@ def _import_for(name: str) -> None:
     is_ours = apps.get_containing_app_config(module) or module.split(".")[0] == urls.split(".")[0]
     try:
         import_site()
-        if module and is_ours and django.VERSION >= (6, 0) and _exists(module):
+        if module and is_ours and task_library_name() and _exists(module):
             import_module("pseudocron.django.backend").register_path(name)
     except (Exception, SystemExit) as error:
         Log(None)(logging.ERROR, "Cannot import the task %r", name, error=error)

@@ -4,25 +4,24 @@ import functools
 import inspect
 import json
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from datetime import datetime
+from importlib import import_module
 from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.conf import settings
-from django.tasks import TaskContext, TaskResult, TaskResultStatus
-from django.tasks.base import TaskError
-from django.tasks.exceptions import InvalidTask, InvalidTaskBackend
-from django.tasks.signals import task_finished, task_started
+from django.core.exceptions import ImproperlyConfigured
 from django.utils import timezone
-from django.utils.json import normalize_json
 
 from pseudocron.args.arguments import POSITIONAL
 from pseudocron.args.classes import signature_of
 from pseudocron.args.values import encode
 from pseudocron.attempt.current import current_job
+from pseudocron.django.discovery import TASK_LIBRARIES
 from pseudocron.jobs.job import Attempt, Job
 from pseudocron.jobs.options import hook_of
 from pseudocron.model.checks import nearest, to_datetime
@@ -34,14 +33,6 @@ from pseudocron.site.registry import registry
 BACKEND = "*backend"  # the stored key for the backend's alias, unless that is "default"
 
 _WORKER = "pseudocron"  # a job does not record which runner took it
-_STATUSES = {
-    "waiting": TaskResultStatus.READY,
-    "review": TaskResultStatus.READY,
-    "running": TaskResultStatus.RUNNING,
-    "done": TaskResultStatus.SUCCESSFUL,
-    "failed": TaskResultStatus.FAILED,
-    "cancelled": TaskResultStatus.FAILED,
-}
 
 tasks: dict[str, Any] = {}  # by module path, as they were defined
 declared_options: dict[Callable[..., Any], dict[str, Any]] = {}  # what `@task` was given beyond Django's own
@@ -49,13 +40,52 @@ declared_options: dict[Callable[..., Any], dict[str, Any]] = {}  # what `@task` 
 _succeeded: dict[str, Any] = {}
 
 
-def _through_json(value: object) -> Any:
-    """Django promises a round trip through JSON, in which tuples become lists and keys become strings."""
-    return json.loads(json.dumps(normalize_json(value)))
+class Library:
+    """`django.tasks` or the `django_tasks` package. They are alike, but share no class and no signal."""
+
+    def __init__(self, name: str) -> None:
+        root, is_package = import_module(name), name == "django_tasks"
+        if not hasattr(root, "task_backends"):
+            raise ImproperlyConfigured(f"TaskBackend needs django-tasks 0.9 or later, not {root.__version__}")
+        base, errors = import_module(f"{name}.base"), import_module(f"{name}.exceptions")
+        self.backends, self.signals = root.task_backends, import_module(f"{name}.signals")
+        self.BaseTaskBackend = import_module(f"{name}.backends.base").BaseTaskBackend
+        self.Task, self.TaskContext = base.Task, base.TaskContext
+        self.TaskResult, self.TaskError = base.TaskResult, base.TaskError
+        self.TaskResultDoesNotExist = errors.TaskResultDoesNotExist
+        self.InvalidTask = errors.InvalidTaskError if is_package else errors.InvalidTask
+        self.InvalidTaskBackend = errors.InvalidTaskBackendError if is_package else errors.InvalidTaskBackend
+        self._normalize = import_module(f"{name}.utils" if is_package else "django.utils.json").normalize_json
+        self.has_metadata = any(field.name == "metadata" for field in fields(base.TaskResult))  # as in 0.11
+        status = base.TaskResultStatus
+        self.statuses = {
+            "waiting": status.READY,
+            "review": status.READY,
+            "running": status.RUNNING,
+            "done": status.SUCCESSFUL if "SUCCESSFUL" in status.names else status.SUCCEEDED,  # before 0.12
+            "failed": status.FAILED,
+            "cancelled": status.FAILED,
+        }
+
+    def through_json(self, value: object) -> Any:
+        """Each promises a round trip through JSON, in which tuples become lists and keys become strings."""
+        return json.loads(json.dumps(self._normalize(value)))
 
 
-def pack(args: Sequence[Any], kwargs: dict[str, Any], alias: str) -> dict[str, Any]:
-    stored: dict[str, Any] = _through_json({POSITIONAL: args, **kwargs} if args else kwargs)
+library_named = functools.cache(Library)
+
+
+def loaded_libraries() -> list[Library]:
+    """Those that the project has imported. Importing the package changes classes of Django's."""
+    return [library_named(name) for name in TASK_LIBRARIES if name in sys.modules]
+
+
+def library_of(task: Any) -> Library:
+    return next(library for library in loaded_libraries() if isinstance(task, library.Task))
+
+
+def pack(task: Any, args: Sequence[Any], kwargs: dict[str, Any], alias: str) -> dict[str, Any]:
+    stored: dict[str, Any] = library_of(task).through_json({POSITIONAL: args, **kwargs} if args else kwargs)
     return stored if alias == "default" else stored | {BACKEND: alias}
 
 
@@ -70,7 +100,7 @@ def _run_after(job: Job) -> datetime | None:
 
 def of_job(job: Job, task: Any, stored: dict[str, Any]) -> Any:
     args, kwargs = _unpack(stored)
-    state = job.state
+    state, library = job.state, library_of(task)
     history = job.history if job.data.attempt_records else []
     ended = [one for one in history if one.outcome != "done"]
     starts = [one.started_at for one in ended if one.started_at]
@@ -78,13 +108,13 @@ def of_job(job: Job, task: Any, stored: dict[str, Any]) -> Any:
     if is_unlisted and job.started_at:
         starts.append(job.started_at)
     errors = [_error_of(one) for one in ended if one.outcome in ("error", "lost")]
-    if _STATUSES[state] == TaskResultStatus.FAILED and not errors:
+    if state in ("failed", "cancelled") and not errors:
         kind = "JobCancelled" if state == "cancelled" else "Fail"
-        errors.append(TaskError(exception_class_path=f"pseudocron.{kind}", traceback=job.error or state))
-    result = TaskResult(
+        errors.append((f"pseudocron.{kind}", job.error or state))
+    result = library.TaskResult(
         task=task,
         id=job.id,
-        status=_STATUSES[state],
+        status=library.statuses[state],
         enqueued_at=_local(job.created_at),
         started_at=_local(min(starts, default=None)),
         last_attempted_at=_local(max(starts, default=None)),
@@ -92,8 +122,9 @@ def of_job(job: Job, task: Any, stored: dict[str, Any]) -> Any:
         args=args,
         kwargs=kwargs,
         backend=stored.get(BACKEND, "default"),
-        errors=errors,
+        errors=[library.TaskError(exception_class_path=path, traceback=text) for path, text in errors],
         worker_ids=[_WORKER] * job.attempts,
+        **({"metadata": {}} if library.has_metadata else {}),
     )
     if state == "done":
         object.__setattr__(result, "_return_value", job.result)  # as Django's own backends do
@@ -104,17 +135,14 @@ def _local(moment: datetime | None) -> datetime | None:
     return moment if moment is None or settings.USE_TZ else timezone.make_naive(moment)
 
 
-def _error_of(attempt: Attempt) -> Any:
-    """Django wants the error's class, and a job keeps only text, so the class is read from that text."""
+def _error_of(attempt: Attempt) -> tuple[str, str]:
+    """The path of the error's class, and its traceback. A job keeps only text, so the class is read there."""
     # For `Fail` and its kin the error is the message alone, and the class is in the traceback.
     found = re.search(rf"^([\w.<>]+): {re.escape(attempt.error[:100])}", attempt.traceback, re.MULTILINE)
     if found is None and attempt.traceback:
         found = re.search(r"^([\w.<>]+)(: |$)", attempt.error, re.MULTILINE)
     path = found[1] if found else "pseudocron.PseudoCronError"
-    return TaskError(
-        exception_class_path=path if "." in path else f"builtins.{path}",
-        traceback=attempt.traceback or attempt.error,
-    )
+    return path if "." in path else f"builtins.{path}", attempt.traceback or attempt.error
 
 
 def check_options(options: Mapping[str, Any]) -> None:
@@ -177,7 +205,8 @@ def result_of(job: Job, stored: Any) -> Any:
     }
     if changed := {name: value for name, value in as_queued.items() if getattr(task, name) != value}:
         # Its queue or backend may have been removed from the settings since. The job must still run.
-        with suppress(InvalidTask, InvalidTaskBackend):
+        library = library_of(task)
+        with suppress(library.InvalidTask, library.InvalidTaskBackend):
             task = replace(task, **changed)
     return of_job(job, task, stored)
 
@@ -198,23 +227,24 @@ def _start(stored: Any) -> Callable[[], Any]:
     if not isinstance(stored, dict):
         raise Fail(f"The task {job.name!r} takes its args as a dict of keyword arguments")
     result = result_of(job, stored)
-    task = result.task
-    task_started.send_robust(type(task.get_backend()), task_result=result)
-    context = [TaskContext(task_result=result)] if task.takes_context else []
+    task, library = result.task, library_of(result.task)
+    library.signals.task_started.send_robust(type(task.get_backend()), task_result=result)
+    context = [library.TaskContext(task_result=result)] if task.takes_context else []
     return functools.partial(task.func, *context, *result.args, **result.kwargs)
 
 
 def _succeed(stored: dict[str, Any], value: Any) -> Any:
+    job = current_job()
     if value is not None:
         # Django has no state for a success whose result is lost. A retry would only repeat the work.
         try:
-            value = _through_json(value)
+            value = library_of(tasks[job.name]).through_json(value)
             encode(value, "Its return value")
         except InvalidInput as error:
             raise Fail(str(error)) from None
         except (TypeError, ValueError, RecursionError) as error:
             raise Fail(f"Its return value is not JSON: {error}") from error
-    _succeeded[current_job().id] = stored
+    _succeeded[job.id] = stored
     return value
 
 
@@ -223,7 +253,8 @@ def _announce_end(_: object, job: Job, error: BaseException | None = None) -> No
     if job.name not in tasks or job.state not in ("done", "failed"):
         return
     result = result_of(job, job.args if stored is None else stored)
-    send = functools.partial(task_finished.send_robust, type(result.task.get_backend()), task_result=result)
+    signal = library_of(result.task).signals.task_finished
+    send = functools.partial(signal.send_robust, type(result.task.get_backend()), task_result=result)
     if error is None:
         send()
         return

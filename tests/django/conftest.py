@@ -1,14 +1,9 @@
 import os
 import textwrap
 
-import django
 import pytest
 
 from tests.support.databases import new_database
-
-# Django 6 needs Python 3.12. On an older one, `.ci/newest-python` runs these.
-collect_ignore = ["test_backend.py"] if django.VERSION < (6, 1) else []
-
 
 SETTINGS = """
 import atexit, gc

@@ -1,8 +1,14 @@
-"""The backend for `django.tasks`, which needs Django 6 and Python 3.12. `.ci/newest-python` runs these."""
+"""The backend for `django.tasks` and the `django_tasks` package.
 
+The first needs Django 6 and Python 3.12, so `.ci/newest-python` runs these too.
+"""
+
+import django
 import pytest
 
 from tests.support.waiting import wait_for
+
+LIBRARIES = ["django.tasks", "django_tasks"] if django.VERSION >= (6, 1) else ["django_tasks"]
 
 TASKS = """
     import asyncio
@@ -180,33 +186,74 @@ TESTS = """
 """
 
 
+def written_for(library, source):
+    if library == "django_tasks":
+        source = source.replace("InvalidTask,", "InvalidTaskError,")
+        source = source.replace(" == pickle.loads(pickle.dumps(result))", "")  # its tasks cannot be pickled
+    return source.replace("django.tasks", library)
+
+
 @pytest.fixture(autouse=True)
-def _backend(site):
+def library(request, site):
+    name = getattr(request, "param", LIBRARIES[0])
     site.configure("""
         TASKS = {
             "default": {"BACKEND": "pseudocron.django.TaskBackend", "OPTIONS": {"max_attempts": 7}},
             "other": {"BACKEND": "pseudocron.django.TaskBackend", "QUEUES": ["mail"]},
         }
     """)
-    site.write("shop/tasks.py", TASKS)
+    site.write("shop/tasks.py", written_for(name, TASKS))
+    return name
 
 
-def test_it_keeps_djangos_contract(site):
-    site.write("test_tasks.py", TESTS)
+@pytest.mark.parametrize("library", LIBRARIES, indirect=True)
+def test_it_keeps_the_librarys_contract(site, library):
+    site.write("test_tasks.py", written_for(library, TESTS))
     assert "12 passed" in site.run("-m", "pytest", "test_tasks.py")
 
 
-def test_the_site_runs_a_task_with_no_worker(site, postgres):
+@pytest.mark.skipif(len(LIBRARIES) == 1, reason="needs Django 6")
+def test_each_library_gets_its_own_classes_and_signals(site):
+    site.script("""
+        import sys
+        import django.tasks, pseudocron, pytest
+        from shop.tasks import echo
+
+        assert "django_tasks" not in sys.modules
+        import django_tasks.signals
+
+        @django_tasks.task(takes_context=True)
+        def other(context):
+            assert type(context) is django_tasks.TaskContext
+
+        heard = []
+        for library in django.tasks, django_tasks:
+            def hear(task_result, library=library, **_):
+                heard.append((library, task_result))
+            for name in "task_enqueued", "task_started", "task_finished":
+                getattr(library.signals, name).connect(hear, weak=False)
+            with pytest.raises(library.exceptions.TaskResultDoesNotExist):
+                library.default_task_backend.get_result("nothing")
+        echo.enqueue(), other.enqueue()
+        assert pseudocron.run_due() == 2
+        for library, task in (django.tasks, echo), (django_tasks, other):
+            results = [result for hearer, result in heard if hearer is library]
+            assert [(type(one), one.task) for one in results] == [(library.TaskResult, task)] * 3
+            assert results[2].status is library.TaskResultStatus.SUCCESSFUL
+    """)
+
+
+def test_the_site_runs_a_task_with_no_worker(site, postgres, library):
     site.use_database(postgres)
     site.write(
         "blog/tasks.py",
-        """
+        f"""
         from django.dispatch import receiver
-        from django.tasks.signals import task_finished
+        from {library}.signals import task_finished
 
         @receiver(task_finished)
         def finished(task_result, **_):
-            note(f"{task_result.id} {task_result.args} {task_result.return_value}")
+            note(f"{{task_result.id}} {{task_result.args}} {{task_result.return_value}}")
         """,
     )
     id = site.script("from shop.tasks import bill; print(bill.enqueue('ada', 5).id)").split()[-1]
@@ -226,20 +273,20 @@ def test_async_tasks_share_a_loop_and_take_no_thread(site):
     """)
 
 
-def test_a_task_is_found_where_it_was_never_imported(site):
-    site.write("blog/rare.py", "from django.tasks import task\n@task\ndef rare(): pass")
+def test_a_task_is_found_where_it_was_never_imported(site, library):
+    site.write("blog/rare.py", f"from {library} import task\n@task\ndef rare(): pass")
     id = site.script("from blog.rare import rare; print(rare.enqueue().id)").split()[-1]
     site.script(f"""
-        from django.tasks import default_task_backend
+        from {library} import default_task_backend
 
         assert default_task_backend.get_result("{id}").task.module_path == "blog.rare.rare"
     """)
     site.script("import pseudocron; assert pseudocron.run_due() == 1")
 
 
-def test_checks(site):
+def test_checks(site, library):
     site.write("shop/tasks.py", "")
-    site.write("blog/models.py", "import django.tasks")
+    site.write("blog/models.py", f"import {library}.checks")
     site.configure("INSTALLED_APPS.remove('pseudocron.django'); TASKS['other']['OPTIONS'] = {'timeot': 1}")
     output = site.manage("check", code=1)
     assert "pseudocron.E003" in output and "(pseudocron.E004) TASKS['other']" in output

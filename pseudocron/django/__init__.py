@@ -4,10 +4,12 @@ from importlib import import_module
 from typing import Any
 
 APP = __name__
+MAIL_TASK = "pseudocron.send_mail"
+
+_BACKENDS = {"TaskBackend": "backend", "EmailBackend": "mail.backend"}
 
 
 def __getattr__(name: str) -> Any:
-    # `django.tasks` exists only from Django 6.0.
-    if name == "TaskBackend":
-        return import_module(f"{APP}.backend").TaskBackend
+    if name in _BACKENDS:
+        return getattr(import_module(f"{APP}.{_BACKENDS[name]}"), name)
     raise AttributeError(f"module {APP!r} has no attribute {name!r}")

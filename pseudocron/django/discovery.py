@@ -13,6 +13,7 @@ from django.conf import settings
 from django.utils.module_loading import import_string
 
 from pseudocron import context
+from pseudocron.django import MAIL_TASK
 from pseudocron.log import Log
 from pseudocron.model.job import TASK_PREFIX
 from pseudocron.site.registry import Handler, Naming, registry
@@ -78,7 +79,9 @@ def _import_for(name: str) -> None:
     is_ours = apps.get_containing_app_config(module) or module.split(".")[0] == urls.split(".")[0]
     try:
         import_site()
-        if module and is_ours and task_library_name() and _exists(module):
+        if name == MAIL_TASK:
+            import_module("pseudocron.django.mail.delivery")
+        elif module and is_ours and task_library_name() and _exists(module):
             import_module("pseudocron.django.backend").register_path(name)
     except (Exception, SystemExit) as error:
         Log(None)(logging.ERROR, "Cannot import the task %r", name, error=error)

@@ -1,0 +1,1 @@
+"""Django's mail as jobs: the backend that queues a mail, its stored form, and the job that sends it."""

@@ -1,10 +1,16 @@
 """Helpers for an application's own tests."""
 
+import inspect
+import sys
 import time
+from collections.abc import Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
+from pseudocron.api.eager import runner_for_test
 from pseudocron.api.task import Task
+from pseudocron.args.arguments import POSITIONAL
+from pseudocron.args.classes import signature_of
 from pseudocron.args.values import decode, encode
 from pseudocron.attempt.claim import Claim
 from pseudocron.context import EXTENSION, current_runtime
@@ -14,36 +20,85 @@ from pseudocron.jobs.job import Job
 from pseudocron.model.checks import Span, Time, check_name, to_datetime, to_span, to_time
 from pseudocron.model.errors import InvalidInput
 from pseudocron.model.record import SECOND
-from pseudocron.runner.runner import one_off
 from pseudocron.runtime import Runtime, runtime_of
 from pseudocron.site import signals
 from pseudocron.site.registry import HOOK_LIMIT, registry
-from pseudocron.util.coroutines import in_loop, in_own_thread, twin
+from pseudocron.util.coroutines import in_own_thread, twin
 from pseudocron.web.interfaces import ASGIApplication, is_flask
 
 if TYPE_CHECKING:
     from flask import Flask
 
-Named = str | Task[..., Any]
+
+class _DjangoTask(Protocol):
+    @property
+    def module_path(self) -> str: ...
+
+
+class _CeleryTask(Protocol):
+    name: Any
+
+    def apply_async(self) -> Any: ...
+
+
+Named = str | Task[..., Any] | _DjangoTask | _CeleryTask
 
 _ANY: Any = object()
 
 
-def _name(task: Named) -> str:
-    return task.name if isinstance(task, Task) else check_name(task, "name", HOOK_LIMIT)
+def _name(task: Any) -> str:
+    if isinstance(task, Task) or hasattr(task, "apply_async"):
+        return str(task.name)
+    return check_name(getattr(task, "module_path", task), "name", HOOK_LIMIT)
 
 
-def _has_args(job: Job, args: Any, *, strict: bool) -> bool:
-    """Compares the stored forms. With `strict`, args that no such job could have are an error."""
+def _foreign_signature(task: Any, name: str) -> inspect.Signature | None:
+    """That of a Django or Celery task. Given only its name, the task is looked for under that path."""
+    if task is None or isinstance(task, str):
+        module, _, attribute = name.rpartition(".")
+        task = getattr(sys.modules.get(module), attribute, None)
+    if hasattr(task, "apply_async") and task.name == name:
+        return signature_of(task.run)
+    if getattr(task, "module_path", None) == name:
+        parameters = list(signature_of(task.func).parameters.values())
+        return inspect.Signature(parameters[1:] if task.takes_context else parameters)
+    return None
+
+
+def _as_call(signature: inspect.Signature | None, args: Any) -> object:
+    """One form for a call, whichever of its arguments were given by position. Raises `TypeError`."""
+    stored = decode(encode(args if isinstance(args, Mapping) else {POSITIONAL: args}))
+    positional = stored.get(POSITIONAL, [])
+    named = {key: value for key, value in stored.items() if not key.startswith("*")}  # not "*backend" either
+    return signature.bind_partial(*positional, **named).arguments if signature else (positional, named)
+
+
+def _has_args(job: Job, args: Any, task: Named | None) -> bool:
+    """Compares the stored forms. With a `task`, args that no job of it could have are an error."""
     try:
+        signature, stored = _foreign_signature(task, job.name), job.args
+        is_list = isinstance(args, list | tuple)
+        if isinstance(stored, dict) and (signature or (is_list and POSITIONAL in stored)):
+            return _is_same_call(signature, stored, args, job.name)
         if not job.data.spread:
             args = registry.dump_args(job.hook, [args])[0]
-        elif isinstance(args, list | tuple):
+        elif is_list:
             args = registry.dump_args(job.hook, args)
-        return bool(job.args == decode(encode(args)))
+        return bool(stored == decode(encode(args)))
     except InvalidInput:
-        if strict:
+        if task is not None:
             raise
+        return False
+
+
+def _is_same_call(signature: inspect.Signature | None, stored: object, args: object, name: str) -> bool:
+    try:
+        wanted = _as_call(signature, args)
+    except TypeError as error:
+        raise InvalidInput(f"{name}(): {error}") from None
+    try:
+        return _as_call(signature, stored) == wanted
+    except TypeError:  # neither library checks a call until it runs
         return False
 
 
@@ -114,11 +169,8 @@ class Harness:
         def collect(_: Runtime, claims: list[Claim]) -> None:
             errors.extend(one.outcome.raised for one in claims if one.outcome and one.outcome.raised)
 
-        runner = one_off(runtime.services, threads=0)
-        if runtime.loop and runtime.loop.is_running() and not in_loop():
-            runner.options.loop = runtime.loop  # as under Starlette's TestClient, which has a thread for it
         with signals.attempts_recorded.connected_to(collect, runtime):
-            attempts = runner.drain()
+            attempts = runner_for_test(runtime).drain()
         if errors and raise_errors:
             raise errors[0]
         return attempts
@@ -128,14 +180,18 @@ class Harness:
     aadvance = twin(advance, in_own_thread)
 
     def enqueued(self, name: Named | None = None, args: object = _ANY, **attributes: object) -> list[Job]:
-        """The waiting jobs, oldest first, that have this name, these args and these attributes."""
+        """The waiting jobs, oldest first, that have this name, these args and these attributes.
+
+        `name` may be the task itself, also one of Django's or Celery's. For those, `args` is a list of
+        positional arguments or a dict by name, whichever way the job was queued.
+        """
         jobs = search.find_jobs(
             self._runtime, states=["waiting"], name=None if name is None else _name(name), limit=10**9
         )
         return [
             job
             for job in jobs[::-1]
-            if (args is _ANY or _has_args(job, args, strict=name is not None))
+            if (args is _ANY or _has_args(job, args, name))
             and all(getattr(job, key) == value for key, value in attributes.items())
         ]
 

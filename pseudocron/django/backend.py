@@ -4,6 +4,7 @@ Each of their tasks is an ordinary task, named by its module path.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import fields
 from functools import cached_property
 from importlib import import_module
@@ -13,7 +14,7 @@ from django.apps import apps
 from django.core import checks
 from django.utils import timezone
 
-from pseudocron.api import jobs, queue
+from pseudocron.api import eager, jobs, queue
 from pseudocron.args.values import encode
 from pseudocron.context import current_runtime
 from pseudocron.django import APP, handlers, transactions
@@ -76,10 +77,12 @@ class TaskBackend(_Base):
         follows = getattr(task, "enqueue_on_commit", True)  # only django-tasks 0.9 has the choice
         if not (self._on_commit if follows is None else follows):
             options["on_commit"] = False
-        [job] = queue.add(current_runtime(), task.module_path, [encode(stored)], options)
-        result = handlers.of_job(job, task, stored)
-        handlers.library_of(task).signals.task_enqueued.send(type(self), task_result=result)
-        return result
+        runtime = current_runtime()
+        with eager.postponed() if runtime.test_eager else nullcontext():
+            [job] = queue.add(runtime, task.module_path, [encode(stored)], options)
+            result = handlers.of_job(job, task, stored)
+            handlers.library_of(task).signals.task_enqueued.send(type(self), task_result=result)
+        return handlers.of_job(job, task, stored) if runtime.test_eager else result
 
     def get_result(self, result_id: str) -> Any:
         job = jobs.get_job(current_runtime(), str(result_id)) or transactions.uncommitted(str(result_id))

@@ -165,3 +165,21 @@ def test_the_harness_takes_a_task_and_a_key_may_be_a_uuid(local_cron):
     Harness().assert_not_enqueued(work)
     work.using(unique=key).enqueue()
     assert Harness().assert_enqueued(work) == find_jobs(unique=key) == find_jobs(unique=str(key))
+
+
+def test_the_harness_takes_a_celery_task_and_positional_args(local_cron):
+    class CeleryTask:
+        name = "mail.send"
+
+        def apply_async(self): ...
+
+        def run(self, to, subject=""): ...
+
+    task(name="mail.send")(lambda **_: None)
+    local_cron.add_task_to_queue("mail.send", {"*args": ["ada"], "subject": "Hi"})
+    local_cron.add_task_to_queue("mail.send", {"*args": ["bob"]})
+    harness = Harness()
+    harness.assert_enqueued(CeleryTask(), ("ada", "Hi"))
+    harness.assert_enqueued(CeleryTask(), {"to": "ada", "subject": "Hi"})
+    harness.assert_not_enqueued(CeleryTask(), ["ada"])
+    harness.assert_enqueued("mail.send", ["bob"])

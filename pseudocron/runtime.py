@@ -99,6 +99,7 @@ class Runtime(ServedSite):
 
     def __init__(self, owner: object, settings: Settings, app: "Flask | None") -> None:
         super().__init__(owner, settings, app)
+        self.test_eager = settings.test_eager  # each enqueue reads it, and `self.settings` costs more
         self._process = PerProcess(partial(Process, self))
         self._flask_context: Callable[..., AbstractContextManager[object]] | None = None
         if app:

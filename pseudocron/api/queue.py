@@ -1,11 +1,11 @@
 """Adding tasks to the queue."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Unpack
 
-from pseudocron.api import sessions
+from pseudocron.api import eager, sessions
 from pseudocron.args.values import decode, encode
 from pseudocron.context import serving
 from pseudocron.integrations import tracing
@@ -84,7 +84,14 @@ def check_many(many_args: object) -> Iterable[object]:
     return many_args
 
 
-def add(runtime: Runtime, name: str, payloads: list[str], options: JobOptions) -> list[Job]:
+def add(
+    runtime: Runtime,
+    name: str,
+    payloads: list[str],
+    options: JobOptions,
+    messages: Sequence[tuple[str, str]] = (),
+) -> list[Job]:
+    """Each job starts with these `messages`, which are names and encoded values."""
     hook = hook_of(name)
     if registry.aliases:
         hook = registry.aliases.get(hook, hook)
@@ -104,11 +111,11 @@ def add(runtime: Runtime, name: str, payloads: list[str], options: JobOptions) -
     if not handler:
         warn_unhandled(runtime, hook, strict=True)
     if not (spans := tracing.sending_spans(data, len(payloads))):
-        return _store(runtime, data, policy, payloads, parents, options)
+        return _store(runtime, data, policy, payloads, parents, options, messages)
     with ExitStack() as stack:
         for span in spans:
             stack.enter_context(span)
-        return _store(runtime, data, policy, payloads, parents, options)
+        return _store(runtime, data, policy, payloads, parents, options, messages)
 
 
 def _waits_for_request(runtime: Runtime, data: JobData, options: JobOptions) -> bool:
@@ -125,8 +132,9 @@ def _store(
     payloads: list[str],
     parents: list[str],
     options: JobOptions,
+    messages: Sequence[tuple[str, str]],
 ) -> list[Job]:
-    drafts = enqueue.draft(data, payloads)
+    drafts = enqueue.draft_with(data, payloads, messages) if messages else enqueue.draft(data, payloads)
     if len(drafts) > 1 and (policy.concurrency_key or policy.rate_key):
         enqueue.block_behind_first(data, drafts, policy)
     if options and options.get("session") is not None:
@@ -172,6 +180,8 @@ def publish_task(
             intake.add(*message.read(body, runtime.now(), None), message_id)
             intake.commit(runtime.store)
             runtime.notifier.notify()
+            if runtime.test_eager:
+                eager.run(runtime, [])
 
     runtime.after_commit(publish)
     return message_id

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol, cast
 
 from pseudocron import context
+from pseudocron.api import eager
 from pseudocron.jobs import enqueue
 from pseudocron.jobs.job import Job
 from pseudocron.model.errors import InvalidInput, PseudoCronError
@@ -66,6 +67,8 @@ def _announce(runtime: Runtime, data: JobData, jobs: list[Job], cancelled: list[
                 runtime.process.reporter.signals.send(signals.job_enqueued, inline=True, job=job)
     if cancelled:
         runtime.announce_cancelled(cancelled)
+    if runtime.test_eager:
+        eager.run(runtime, jobs)
 
 
 def insert_within(

@@ -4,6 +4,7 @@ import logging
 
 from django.utils.log import AdminEmailHandler
 
+from pseudocron.django import handlers
 from pseudocron.jobs.job import Job
 from pseudocron.log import job_logger, lineage
 
@@ -15,7 +16,7 @@ def mail_admins(_: object, job: Job, error: BaseException | None = None) -> None
 
     The record goes to those alone, since the failure is in the log already.
     """
-    if job.state != "failed":
+    if job.state != "failed" or handlers.is_logged_by_django(job):
         return
     info = (type(error), error, error.__traceback__) if error else None
     words = job.name, job.id, (job.error or "").partition("\n")[0][:200]
@@ -26,5 +27,5 @@ def mail_admins(_: object, job: Job, error: BaseException | None = None) -> None
 
 
 def _mailers(logger: logging.Logger) -> set[logging.Handler]:
-    handlers = (handler for one in lineage(logger) for handler in one.handlers)
-    return {handler for handler in handlers if isinstance(handler, AdminEmailHandler)}
+    found = (handler for one in lineage(logger) for handler in one.handlers)
+    return {handler for handler in found if isinstance(handler, AdminEmailHandler)}

@@ -44,6 +44,7 @@ class Library:
     """`django.tasks` or the `django_tasks` package. They are alike, but share no class and no signal."""
 
     def __init__(self, name: str) -> None:
+        self.name = name
         root, is_package = import_module(name), name == "django_tasks"
         if not hasattr(root, "task_backends"):
             raise ImproperlyConfigured(f"TaskBackend needs django-tasks 0.9 or later, not {root.__version__}")
@@ -82,6 +83,11 @@ def loaded_libraries() -> list[Library]:
 
 def library_of(task: Any) -> Library:
     return next(library for library in loaded_libraries() if isinstance(task, library.Task))
+
+
+def is_logged_by_django(job: Job) -> bool:
+    """Whether its failure goes to Django's own logger, which mails the admins."""
+    return job.name in tasks and library_of(tasks[job.name]).name == "django.tasks"
 
 
 def pack(task: Any, args: Sequence[Any], kwargs: dict[str, Any], alias: str) -> dict[str, Any]:

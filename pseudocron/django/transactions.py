@@ -5,7 +5,7 @@ that the write would give now, and the write is made at the commit. Either way `
 bookkeeping, since Django discards its callbacks with their savepoints.
 
 Django has no public view of a connection's blocks and callbacks. The functions at the end of this file are
-the only ones that use its attributes for them, and only `_put_first` changes one.
+the only ones that use its attributes, and only `_put_first` and `_watch_for_end_of_block` change one.
 """
 
 import logging
@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any, TypeVar, cast
 
+from django.core.signals import request_finished
 from django.db import connections
 
 from pseudocron.api import sessions
@@ -94,7 +95,7 @@ def uncommitted(job_id: str) -> Job | None:
     return None
 
 
-def commit_for_test_case() -> None:
+def commit_for_test_case(**_: object) -> None:
     """Django has no signal for the end of a block, so this is called whenever the store is used."""
     if not _in_test_case:
         return
@@ -174,6 +175,8 @@ class _Pending:
             connection.on_commit(callback)
             if _is_in_test_case(connection):
                 _in_test_case.append(callback)
+                if self._runtime.test_eager:
+                    _watch_for_end_of_block(connection)
             elif not self._joined:
                 _put_first(connection, callback)
 
@@ -233,6 +236,24 @@ class _Callback:
 
 def _is_in_test_case(connection: Any) -> bool:
     return bool(connection.atomic_blocks[0]._from_testcase)
+
+
+def _watch_for_end_of_block(connection: Any) -> None:
+    """Under `test_eager`, a job cannot wait for the next use of the store.
+
+    Most blocks end with a statement, which releases their savepoint. One that has none is noticed at the next
+    query, or at the end of the request.
+    """
+    request_finished.connect(commit_for_test_case)
+    if _before_query not in connection.execute_wrappers:
+        connection.execute_wrappers.insert(0, _before_query)  # the app's own are popped from the end
+
+
+def _before_query(execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any) -> Any:
+    # Django discards a block's callbacks only after the statement that rolls it back.
+    if _in_test_case and not _opened() and not str(sql).startswith("ROLLBACK TO"):
+        commit_for_test_case()
+    return execute(sql, params, many, context)
 
 
 def _will_commit(connection: Any) -> bool:

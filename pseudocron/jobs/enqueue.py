@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from copy import copy
+from typing import cast
 
 import msgspec
 
-from pseudocron.jobs import dependencies, outcomes, unique
+from pseudocron.jobs import dependencies, outcomes, steps, unique
 from pseudocron.jobs.changes import commit_change
 from pseudocron.jobs.limits import slots_of
 from pseudocron.jobs.transitions import Change, blocked_lane, waiting_lane
@@ -42,6 +43,22 @@ def draft(data: JobData, payloads: Sequence[str]) -> list[Record]:
     return [Record(KEY + new_id(), lane, at, body, payload, _FIRST_REV) for payload in payloads]
 
 
+class _DraftWithMessages(Record):
+    messages: Sequence[Record] = ()
+
+
+def draft_with(data: JobData, payloads: Sequence[str], messages: Sequence[tuple[str, str]]) -> list[Record]:
+    """`draft`, for jobs that are stored in one write with these messages: names and encoded values."""
+    data.messages = len(messages)
+    return [
+        _DraftWithMessages(
+            **msgspec.structs.asdict(one),
+            messages=[steps.new_message(one.key, number, *both) for number, both in enumerate(messages, 1)],
+        )
+        for one in draft(data, payloads)
+    ]
+
+
 def block_behind_first(data: JobData, drafts: list[Record], policy: Policy) -> None:
     """Block all but the first job of each limit's key, so that other keys do not queue behind them."""
     first: dict[str, Record] = {}
@@ -72,7 +89,7 @@ def insert(
 
     A draft whose unique key is held gives way to the holder's record.
     """
-    plain = not parents and not data.unique and data.run_if == "done"
+    plain = not parents and not data.unique and data.run_if == "done" and not data.messages
     if plain and store.write(with_expiries(data, drafts) if data.expires else drafts, (), (), _FIRST_REV):
         return drafts, []
 
@@ -91,6 +108,7 @@ def check_parents(store: Store, parents: Sequence[str]) -> None:
 def stage(change: Change, data: JobData, drafts: list[Record], parents: Sequence[str] = ()) -> list[Record]:
     """Add the drafts to a transaction."""
     earlier = ""
+    with_messages = cast(list[_DraftWithMessages], drafts if data.messages else [])
     if data.unique and drafts and (holder := unique.holder_of(change, data, data.created)):
         if not data.debounced:
             return [holder]
@@ -106,6 +124,8 @@ def stage(change: Change, data: JobData, drafts: list[Record], parents: Sequence
         key = drafts[0].key
         unique.take(change, key, data, earlier)
         change.put(unique.tag_key(key), unique.tag_lane(data.unique), data.created, to_body(key))
+    for one in (message for job in with_messages for message in job.messages):
+        change.put(one.key, one.lane, one.at, one.body, one.payload)
     stored = []
     for one in drafts:
         record = change.put(one.key, one.lane, one.at, one.body, one.payload)

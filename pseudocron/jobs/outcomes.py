@@ -72,6 +72,8 @@ def finish(change: Change, record: Record, outcome: Outcome, known: JobData | No
     if outcome.kind == "done":
         data.attempts += 1
         data.ready = record.at
+        if data.messages:
+            steps.delete_messages(change, record.key)
         return move(change, "succeed", record, data, outcome.ended)
     if outcome.unfinished_steps:
         steps.save_unfinished(change, record.key, data, list(outcome.unfinished_steps))

@@ -1,4 +1,4 @@
-"""The records of a job's steps, and of its messages. A message is kept until a wait takes it."""
+"""The records of a job's steps and messages. A message stays until a wait takes it or its job is done."""
 
 from typing import TypeAlias
 
@@ -7,7 +7,7 @@ import msgspec
 from pseudocron.jobs.transitions import Change
 from pseudocron.model import lanes
 from pseudocron.model.job import JobData, job_id
-from pseudocron.model.record import Body, Record, digest, reader, to_body
+from pseudocron.model.record import Body, Record, digest, new_id, reader, to_body
 from pseudocron.stores.protocol import Store
 from pseudocron.stores.transaction import each_record
 
@@ -101,6 +101,21 @@ def stored(store: Store, job_key: str, *, results: bool) -> list[tuple[Record, S
     """In the order in which they were stored, the unfinished ones too."""
     records = each_record(store, [lanes.STEPS + job_key], payloads=results, page=200 if results else 2000)
     return [(record, read_step(record.body)) for record in records]
+
+
+def new_message(job_key: str, number: int, name: str, value: str) -> Record:
+    return Record(f"sent:{new_id()}", lanes.name(lanes.MESSAGES, job_key, name), number, "null", value)
+
+
+def read_messages(store: Store, job_key: str, name: str) -> list[str]:
+    """The values of those with this name, oldest first. They stay where they are."""
+    return [one.payload for one in each_record(store, [lanes.name(lanes.MESSAGES, job_key, name)], page=8)]
+
+
+def delete_messages(change: Change, job_key: str) -> None:
+    found = each_record(change.store, message_lanes(change.store, job_key), payloads=False)
+    for record in change.remember(list(found)):
+        change.delete(record.key)
 
 
 def first_message(store: Store, job_key: str, name: str) -> Record | None:

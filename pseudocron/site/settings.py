@@ -86,6 +86,10 @@ class SettingsKeywords(TypedDict, total=False):
     """The store under test. By default, a temporary one."""
     test_broker: str | None
     """The broker under test. By default, none."""
+    test_eager: bool | None
+    """Whether, under test, a job that is due runs when it is queued. False by default."""
+    email_backend: str | None
+    """The backend that sends what `pseudocron.django.EmailBackend` queues. By default, Django's SMTP one."""
     namespace: str | None
     """Keeps sites apart that share a store. Up to 40 of `a-z0-9_-`; "pseudocron" by default."""
     trigger: Trigger | None
@@ -139,6 +143,8 @@ class Settings:
     broker_routing_key: str | None = None
     test_store: "str | Engine | None" = field(default=None, repr=False)
     test_broker: str | None = field(default=None, repr=False)
+    test_eager: bool = False
+    email_backend: str = "django.core.mail.backends.smtp.EmailBackend"
     namespace: str = "pseudocron"
     trigger: Trigger = "auto"
     loopback_url: str | None = field(default=None, repr=False)
@@ -281,6 +287,8 @@ READERS: dict[str, Callable[[Any, str], Any]] = {
     "broker_routing_key": _amqp_name,
     "test_store": _store,
     "test_broker": partial(_url, "amqp"),
+    "test_eager": _switch,
+    "email_backend": _text,
     "namespace": _namespace,
     "trigger": _trigger,
     "loopback_url": partial(_url, "http"),

@@ -73,6 +73,8 @@ def test_an_idle_request_only_reads_the_clock(sqlite_address):
     assert [what.__name__ for event, _, what in calls if event == "c_call"] == [
         "monotonic",
         "get",
+        "set",
+        "reset",
         "setprofile",
     ]
 

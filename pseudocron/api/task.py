@@ -13,7 +13,7 @@ from uuid import UUID
 from pseudocron.api import queue
 from pseudocron.api.async_sessions import enqueue_in_thread
 from pseudocron.args.arguments import Arguments
-from pseudocron.args.signatures import read_signature
+from pseudocron.args.signatures import Signature
 from pseudocron.args.values import as_dict, encode
 from pseudocron.context import current_runtime
 from pseudocron.jobs.job import Job
@@ -189,8 +189,9 @@ def task(*, name: str | None = None, **options: Unpack[TaskOptions]) -> _Decorat
 def task(function: Any = None, /, *, name: str | None = None, **options: Unpack[TaskOptions]) -> Any:
     """Make a function a task, as `@task` or `@task(max_attempts=3)`. It may be `async def`.
 
-    Jobs are stored under `name`, by default the function's, so keep that name while they wait. Raises
-    `InvalidInput` for a bad option, an unbound method, or a name that another task has.
+    Jobs are stored under `name`, by default the function's, so keep that name while they wait. A job fills
+    parameters with FastAPI's `Depends` as a route does. Raises `InvalidInput` for a bad option, an unbound
+    method, a dependency that needs a request, or a name that another task has.
     """
     check_policy(options)
     if function is None:
@@ -301,10 +302,9 @@ def _check_recurring_function(function: Callable[..., Any], hook: str) -> None:
     refuse_method(function)
     if not callable(function):
         raise InvalidInput(f"recurring decorates a function, not {type(function).__name__}")
-    signature, decorated = read_signature(function.function if isinstance(function, Task) else function)
+    signature = Signature(function.function if isinstance(function, Task) else function, hook)
     try:
-        if not decorated:
-            signature.bind()
+        signature.check_takes_no_args()
     except TypeError as error:
         raise InvalidInput(f"The schedule {hook!r} is called with no arguments: {error}") from None
 

@@ -69,7 +69,7 @@ class _Undefined(type):
         return cls
 
 
-_UNDEFINED = _Undefined("Any", (), {})
+UNDEFINED = _Undefined("Any", (), {})
 
 
 def resolve(annotation: Any, namespace: dict[str, Any], type_params: tuple[Any, ...] = ()) -> Any:
@@ -82,17 +82,22 @@ def resolve(annotation: Any, namespace: dict[str, Any], type_params: tuple[Any, 
         except NameError as error:
             if not error.name or error.name in local:
                 return Any
-            local[error.name] = _UNDEFINED
+            local[error.name] = UNDEFINED
         except Exception:  # an annotation can be any text
             return Any
 
 
-def converter_in(function: Any, annotation: Any) -> Converter:
-    """The converter for an annotation in this function's signature."""
+def resolve_in(function: Any, annotation: Any) -> Any:
+    """`resolve`, for an annotation in this function's signature."""
     if annotation is inspect.Parameter.empty:
-        return ANY
+        return Any
     source = source_of(function)
-    return converter_for(resolve(annotation, namespace_of(source), type_params_of(source)))
+    return resolve(annotation, namespace_of(source), type_params_of(source))
+
+
+def is_alias(annotation: Any) -> bool:
+    """Whether it is the name of a `type` statement."""
+    return type(annotation).__name__ == "TypeAliasType"
 
 
 def type_params_of(thing: object) -> tuple[Any, ...]:
@@ -131,7 +136,7 @@ def converter_for(annotation: Any, variables: Variables | None = None) -> Conver
     if origin in (typing.Union, types.UnionType):
         return _union(arguments, variables)
     inner = [converter_for(argument, variables) for argument in arguments]
-    if type(origin).__name__ == "TypeAliasType":
+    if is_alias(origin):
         return _Alias(origin, _bind(origin.__type_params__, inner))
     if not isinstance(origin, type):
         return ANY
@@ -252,7 +257,7 @@ def _names_in(kind: type) -> dict[str, Any]:
 
 def _annotated(annotation: Any, converter: Converter) -> Converter:
     kind, *notes = get_args(annotation)
-    if converter is ANY and kind not in (Any, _UNDEFINED) and any(map(_is_pydantics, notes)):
+    if converter is ANY and kind not in (Any, UNDEFINED) and any(map(_is_pydantics, notes)):
         from pseudocron.args import pydantic_types
 
         return pydantic_types.Validated(annotation, get_origin(kind) or kind)

@@ -19,18 +19,21 @@ class Arguments(Signature):
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         super().__init__(function, name)
         parameters = self._signature.parameters.values()
-        for one in parameters:
-            if one.kind in (one.POSITIONAL_ONLY, one.VAR_POSITIONAL):
-                is_inner = inspect.isfunction(function) and function.__closure__ and not self._decorated
-                hint = ". If this is a decorator's wrapper, it needs functools.wraps" if is_inner else ""
-                raise InvalidInput(
-                    f"A task's arguments are stored by name, so {name!r} cannot take {one}{hint}"
-                )
         named = [one for one in parameters if one.kind != one.VAR_KEYWORD]
         self._order = [one.name for one in named]
         self._known = frozenset(self._order)
         self._required = frozenset(one.name for one in named if one.default is one.empty)
         self._rest = next((one.name for one in parameters if one.kind == one.VAR_KEYWORD), "")
+
+    def _check_parameters(self, parameters: list[inspect.Parameter]) -> None:
+        function = self._function
+        for one in parameters:
+            if one.kind in (one.POSITIONAL_ONLY, one.VAR_POSITIONAL):
+                is_inner = inspect.isfunction(function) and function.__closure__ and not self._decorated
+                hint = ". If this is a decorator's wrapper, it needs functools.wraps" if is_inner else ""
+                raise InvalidInput(
+                    f"A task's arguments are stored by name, so {self._name!r} cannot take {one}{hint}"
+                )
 
     def _says_something(self, converter: Converter) -> bool:
         return converter is not ANY
@@ -53,15 +56,15 @@ class Arguments(Signature):
                     raise mismatch.under(name) from None
         return [kwargs]
 
-    def call(self, kwargs: object) -> Any:
+    def call(self, kwargs: object, /, **dependencies: Any) -> Any:
         if not isinstance(kwargs, dict):
             raise Fail(f"The task {self._name!r} takes its args as a dict of keyword arguments")
         if POSITIONAL in kwargs:
             by_name = dict(kwargs)
-            return self._function(*by_name.pop(POSITIONAL), **by_name)
-        return self._function(**kwargs)
+            return self._function(*by_name.pop(POSITIONAL), **by_name, **dependencies)
+        return self._function(**kwargs, **dependencies)
 
-    def run(self, kwargs: object = None, *others: object) -> Any:
+    def run(self, kwargs: object = None, /, *others: object, **dependencies: Any) -> Any:
         if others:
             kwargs = None
         try:
@@ -71,9 +74,9 @@ class Arguments(Signature):
             raise self._misfit(mismatch) from None
         try:
             if type(kwargs) is dict and POSITIONAL not in kwargs:
-                result = self._function(**kwargs)
+                result = self._function(**kwargs, **dependencies)
             else:
-                result = self.call(kwargs)
+                result = self.call(kwargs, **dependencies)
         except TypeError as error:
             self._fail_if_never_entered(error)
             raise
@@ -109,6 +112,10 @@ class Arguments(Signature):
         return stored
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        if given := self._filled & kwargs.keys():
+            raise InvalidInput(
+                f"{self._name}(): leave out {min(given)!r}, which its Depends() fills in the job"
+            )
         try:
             if self._decorated and len(args) + len(self._required & kwargs.keys()) < len(self._required):
                 # The decorator may put the missing arguments before these, so their names are unknown.

@@ -1,17 +1,20 @@
 """A handler's signature: how its args are stored, and how a job calls it."""
 
 import inspect
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
 from functools import cached_property, wraps
-from typing import Any
+from importlib import import_module
+from itertools import pairwise
+from typing import Any, Protocol
 from uuid import UUID
 
 import msgspec
 
-from pseudocron.args.annotations import converter_for, converter_in, source_of
+from pseudocron.args.annotations import converter_for, resolve_in, source_of
 from pseudocron.args.classes import allow_default, signature_of
 from pseudocron.args.converters import ANY, Converter, Mismatch, Plain
 from pseudocron.args.results import convert_result, result_converter
@@ -20,7 +23,16 @@ from pseudocron.model.errors import Fail, InvalidInput
 from pseudocron.util.coroutines import call_to_end
 
 
-def read_signature(function: Callable[..., Any]) -> tuple[inspect.Signature, bool]:
+class Dependencies(Protocol):
+    """The parameters of a handler that a framework fills, and that a job's args leave out."""
+
+    names: frozenset[str]
+
+    async def call(self, inner: Callable[[dict[str, Any]], Awaitable[None]]) -> None:
+        """Resolve them for the running job, await `inner` with their values, and clean them up."""
+
+
+def _read_signature(function: Callable[..., Any]) -> tuple[inspect.Signature, bool]:
     """A function's signature, and whether a decorator around it may supply some of the arguments."""
     if not hasattr(function, "__wrapped__") or hasattr(function, "__signature__"):
         return signature_of(function), False
@@ -40,13 +52,35 @@ class Signature:
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self._function, self._name = function, name
         self.is_async = inspect.iscoroutinefunction(function)
-        self._signature, self._decorated = self._read()
+        whole, self._decorated = self._read()
+        self.dependencies: Dependencies | None = None
+        if "fastapi" in sys.modules:
+            fastapi = import_module("pseudocron.frameworks.fastapi")
+            self.dependencies = fastapi.dependencies_of(function, whole, name)
+        self._filled = self.dependencies.names if self.dependencies else frozenset()
+        self._signature = whole.replace(
+            parameters=[one for one in whole.parameters.values() if one.name not in self._filled]
+        )
+        self._check_parameters(list(whole.parameters.values()))
 
     def _read(self) -> tuple[inspect.Signature, bool]:
         try:
-            return read_signature(self._function)
+            return _read_signature(self._function)
         except ValueError:  # some built-in functions have none
             return signature_of(lambda *args: None), False
+
+    def _check_parameters(self, parameters: list[inspect.Parameter]) -> None:
+        for one, following in pairwise(parameters):
+            by_position = following.kind <= following.VAR_POSITIONAL and following.name not in self._filled
+            if one.name in self._filled and by_position:
+                raise InvalidInput(
+                    f"{self._name}() gets its args by position, so the dependency {one.name!r} must come last"
+                )
+
+    def check_takes_no_args(self) -> None:
+        """Raises `TypeError` if a job must give it some."""
+        if not self._decorated:
+            self._signature.bind()
 
     @cached_property
     def result(self) -> Converter:
@@ -58,7 +92,8 @@ class Signature:
         return {
             name: allow_default(converter, one.default)
             for name, one in self._read()[0].parameters.items()  # again, as more names are defined by now
-            if self._says_something(converter := converter_in(self._function, one.annotation))
+            if name not in self._filled
+            and self._says_something(converter := converter_for(resolve_in(self._function, one.annotation)))
         }
 
     def _says_something(self, converter: Converter) -> bool:
@@ -103,7 +138,7 @@ class Signature:
     def _load(self, args: Sequence[Any]) -> Sequence[Any]:
         return self._convert(lambda converter, stored: converter.load(stored), args)
 
-    def run(self, *args: Any) -> Any:
+    def run(self, /, *args: Any, **dependencies: Any) -> Any:
         """Call the handler with a job's stored args, and give the stored form of its result."""
         if self.converters:
             try:
@@ -111,7 +146,7 @@ class Signature:
             except Mismatch as mismatch:
                 raise self._misfit(mismatch) from None
         try:
-            result = self._function(*args)
+            result = self._function(*args, **dependencies)
         except TypeError as error:
             self._fail_if_never_entered(error)
             raise

@@ -3,6 +3,9 @@
 A link is a function from the attempt to a context manager, which is entered around the links after it and
 the handler. On an event loop, one that offers `async with` is entered that way. To add a link, list it in
 `Runtime.links`.
+
+Innermost, each callback gets its dependencies. Those and async `around_job` functions run on a loop, also
+for a job that runs in a thread.
 """
 
 import asyncio
@@ -10,23 +13,23 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import partial
 from inspect import isawaitable
+from itertools import takewhile
 from typing import Any, TypeAlias
 
 from pseudocron.args.values import decode
 from pseudocron.attempt.claim import Chain, RunningAttempt
 from pseudocron.attempt.current import current_job
 from pseudocron.attempt.failures import is_clean_exit
+from pseudocron.attempt.loops import ExplainCancellation, InThread, await_in_thread, wrap_thread
 from pseudocron.attempt.steps import steps_of
 from pseudocron.jobs.job import Job
-from pseudocron.model.errors import Interrupted
 from pseudocron.site import signals
 from pseudocron.site.actions import Around, arounds
 from pseudocron.site.registry import Callback, Handler, registry
-from pseudocron.util.coroutines import run_to_end
 
 Link: TypeAlias = Callable[[RunningAttempt], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
-
-_ASYNC_CHECK = 0.1  # seconds between looks at whether an async handler is to stop
+_Call: TypeAlias = Callable[[RunningAttempt], None]
+_CallOnLoop: TypeAlias = Callable[[RunningAttempt], Awaitable[None]]
 
 
 class Chains:
@@ -38,6 +41,7 @@ class Chains:
         self._made_from: object = None
         self._in_thread: list[Link] = []
         self._on_loop: list[Link] = []
+        self._from_first_async: list[Around] = []  # for a thread, these follow `_in_thread`
         self._chains: dict[str, tuple[Handler, Chain]] = {}
 
     def update(self) -> None:
@@ -47,9 +51,10 @@ class Chains:
         if made_from == self._made_from:
             return
         inner: list[Link] = [_AnnounceStart] if announces else []
-        inner += [partial(_enter_around, around) for around in arounds]
-        self._in_thread = in_thread + inner
-        self._on_loop = [*self._links(True), _ExplainCancellation, *inner]
+        leading = list(takewhile(lambda around: not around.is_async, arounds))
+        inner += map(_link_of, leading)
+        self._in_thread, self._from_first_async = in_thread + inner, arounds[len(leading) :]
+        self._on_loop = [*self._links(True), ExplainCancellation, *inner]
         self._made_from, self._chains = made_from, {}
 
     def of(self, hook: str) -> Chain | None:
@@ -61,23 +66,49 @@ class Chains:
         return known[1]
 
     def _compose(self, handler: Handler) -> Chain:
-        call: Callable[[RunningAttempt], None] = partial(_call_handler, handler.callbacks)
+        callbacks = handler.callbacks
+        resolves = any(one.signature.dependencies for one in callbacks)
+        call: _Call = partial(_call_with_dependencies if resolves else _call_handler, callbacks)
+        on_loop: _CallOnLoop = partial(_await_with_dependencies if resolves else _await_handler, callbacks)
+        for around in reversed(self._from_first_async):
+            call = partial(_inside_async if around.is_async else _inside, _link_of(around), call)
+            on_loop = partial(_inside_on_loop, _link_of(around), on_loop)
+        if handler.is_async and (resolves or self._from_first_async):
+            # In one task with what wraps it, so that a time-out or a cancellation there reaches it.
+            call = partial(_move_to_loop, on_loop)
         for link in reversed(self._in_thread):
             call = partial(_inside, link, call)
-        on_loop: Callable[[RunningAttempt], Awaitable[None]] = partial(_await_handler, handler.callbacks)
         for link in reversed(self._on_loop):
             on_loop = partial(_inside_on_loop, link, on_loop)
         return Chain(handler.policy, call, on_loop)
 
 
-def _inside(link: Any, inner: Callable[[RunningAttempt], None], attempt: RunningAttempt) -> None:
+def needs_loop(hook: str) -> bool:
+    """Whether any part of this hook's jobs runs on an event loop."""
+    handler = registry.handlers.get(hook)
+    callbacks = handler.callbacks if handler else ()
+    wrapped = any(around.is_async for around in arounds)
+    return any(wrapped or one.signature.is_async or one.signature.dependencies for one in callbacks)
+
+
+def _inside(link: Any, inner: _Call, attempt: RunningAttempt) -> None:
     with link(attempt):
         inner(attempt)
 
 
-async def _inside_on_loop(
-    link: Any, inner: Callable[[RunningAttempt], Awaitable[None]], attempt: RunningAttempt
-) -> None:
+def _inside_async(link: Any, inner: _Call, attempt: RunningAttempt) -> None:
+    async def wrap(in_thread: InThread) -> None:
+        async with link(attempt):
+            await in_thread(partial(inner, attempt))
+
+    wrap_thread(attempt, wrap)
+
+
+def _move_to_loop(inner: _CallOnLoop, attempt: RunningAttempt) -> None:
+    await_in_thread(attempt, inner(attempt))
+
+
+async def _inside_on_loop(link: Any, inner: _CallOnLoop, attempt: RunningAttempt) -> None:
     manager = link(attempt)
     if hasattr(manager, "__aenter__"):
         async with manager:
@@ -107,26 +138,40 @@ class _AnnounceStart:
         pass
 
 
-def _enter_around(around: Around, _attempt: RunningAttempt) -> AbstractContextManager[Any]:
-    return around.enter(current_job())
+def _link_of(around: Around) -> Link:
+    return lambda _attempt: around.enter(current_job())
 
 
-class _ExplainCancellation:
-    """A runner stops an async job by cancelling its task. This gives the outer links the real reason."""
+def _call_with_dependencies(callbacks: tuple[Callback, ...], attempt: RunningAttempt) -> None:
+    def wrap(in_thread: InThread) -> Awaitable[None]:
+        return _each_resolved(callbacks, attempt, lambda one: in_thread(partial(_call_handler, one, attempt)))
 
-    def __init__(self, attempt: RunningAttempt) -> None:
-        self._attempt = attempt
+    wrap_thread(attempt, wrap)
 
-    def __enter__(self) -> None:
-        pass
 
-    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        if not isinstance(error, asyncio.CancelledError):
-            return
-        if stop := self._attempt.reason_to_stop():
-            raise stop from None
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise Interrupted("Its event loop was closed") from None
+def _await_with_dependencies(callbacks: tuple[Callback, ...], attempt: RunningAttempt) -> Awaitable[None]:
+    return _each_resolved(callbacks, attempt, lambda one: _await_handler(one, attempt))
+
+
+async def _each_resolved(
+    callbacks: tuple[Callback, ...],
+    attempt: RunningAttempt,
+    call: Callable[[tuple[Callback]], Awaitable[None]],
+) -> None:
+    """Each callback has dependencies of its own, so that a later one's error rolls back none of its work."""
+
+    def call_with(callback: Callback, values: dict[str, Any]) -> Awaitable[None]:
+        return call((callback._replace(function=partial(callback.function, **values)),))
+
+    for callback in callbacks:
+        if callback.label in attempt.claim.data.passed:
+            continue
+        if attempt.callback:
+            _end_callback(attempt)
+        if dependencies := callback.signature.dependencies:
+            await dependencies.call(partial(call_with, callback))
+        else:
+            await call((callback,))
 
 
 def _call_handler(callbacks: tuple[Callback, ...], attempt: RunningAttempt) -> None:
@@ -135,8 +180,10 @@ def _call_handler(callbacks: tuple[Callback, ...], attempt: RunningAttempt) -> N
             continue
         try:
             value = callback.function(*args)
+            if value is not None and isawaitable(value):
+                value = await_in_thread(attempt, _with_its_steps(attempt, value))
             if value is not None:
-                _keep(attempt, _await_in_thread(attempt, value) if isawaitable(value) else value)
+                attempt.result = value
         except SystemExit as error:
             if not is_clean_exit(attempt, error):
                 raise
@@ -150,7 +197,10 @@ async def _await_handler(callbacks: tuple[Callback, ...], attempt: RunningAttemp
             continue
         try:
             value = callback.function(*args)
-            _keep(attempt, await _with_its_steps(attempt, value) if isawaitable(value) else value)
+            if isawaitable(value):
+                value = await _with_its_steps(attempt, value)
+            if value is not None:
+                attempt.result = value
         except SystemExit as error:
             if not is_clean_exit(attempt, error):
                 raise
@@ -164,18 +214,18 @@ def _begin_callback(attempt: RunningAttempt, callback: Callback) -> Any:
     if callback.label in claim.data.passed:
         return None
     if attempt.callback:
-        if attempt.steps:
-            attempt.steps.raise_if_ending()  # the last callback may have swallowed its sleep
-        attempt.passed += (attempt.callback,)
-        attempt.stop_if_shutting_down()
+        _end_callback(attempt)
     attempt.callback = callback.label
     args = decode(claim.args)  # afresh, so that no callback sees another's changes
     return args if claim.data.spread else (args,)
 
 
-def _keep(attempt: RunningAttempt, value: object) -> None:
-    if value is not None:
-        attempt.result = value
+def _end_callback(attempt: RunningAttempt) -> None:
+    if attempt.steps:
+        attempt.steps.raise_if_ending()  # the callback may have swallowed its sleep
+    attempt.passed += (attempt.callback,)
+    attempt.callback = ""
+    attempt.stop_if_shutting_down()
 
 
 async def _with_its_steps(attempt: RunningAttempt, pending: Awaitable[Any]) -> Any:
@@ -186,41 +236,3 @@ async def _with_its_steps(attempt: RunningAttempt, pending: Awaitable[Any]) -> A
         attempt.task = None
         if attempt.steps:
             await attempt.steps.cancel_those_under_way()
-
-
-def _await_in_thread(attempt: RunningAttempt, pending: Awaitable[Any]) -> Any:
-    """On the shared loop if there is one, since the clients that jobs share work only there."""
-    loop = attempt.holder.loop
-    if loop is None:
-        value, error = run_to_end(_supervise(attempt, pending))
-    else:
-        attempt.loop = loop
-        try:
-            value, error = asyncio.run_coroutine_threadsafe(_supervise(attempt, pending), loop.get()).result()
-        finally:
-            attempt.loop = None
-    if error:
-        raise error
-    return value
-
-
-async def _supervise(attempt: RunningAttempt, pending: Awaitable[Any]) -> tuple[Any, BaseException | None]:
-    """Await a handler, and cancel it if its job is to stop.
-
-    Its error is returned and not raised, since a SystemExit that left a task would stop the loop.
-    """
-
-    async def caught() -> tuple[Any, BaseException | None]:
-        try:
-            return await _with_its_steps(attempt, pending), None
-        except BaseException as error:
-            return None, error
-
-    task = asyncio.ensure_future(caught())
-    while not (await asyncio.wait([task], timeout=_ASYNC_CHECK))[0]:
-        if stop := attempt.reason_to_stop():
-            attempt.stop_raised = True
-            task.cancel()
-            value, error = await task
-            return value, error and stop
-    return task.result()

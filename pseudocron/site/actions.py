@@ -1,8 +1,8 @@
 """Registering and calling callbacks: WordPress's actions and filters, and `around_job`."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, NamedTuple, TypeVar, Unpack
 
 from pseudocron.model.checks import check_name
@@ -11,13 +11,14 @@ from pseudocron.model.policy import PolicyOptions, check_policy
 from pseudocron.site.registry import HOOK_LIMIT, Function, Origin, origins, registry
 from pseudocron.util.coroutines import call_to_end
 
-Generator = TypeVar("Generator", bound=Callable[[Any], Iterator[Any]])
+Generator = TypeVar("Generator", bound=Callable[[Any], Iterator[Any] | AsyncIterator[Any]])
 
 
 class Around(NamedTuple):
-    enter: Callable[[Any], AbstractContextManager[Any]]
+    enter: Callable[[Any], Any]  # from the job to a context manager
+    is_async: bool
     origin: Origin
-    function: Callable[[Any], Iterator[Any]]
+    function: Callable[[Any], object]
 
 
 arounds: list[Around] = []  # outermost first
@@ -80,17 +81,16 @@ def apply_filters(hook: str, value: Any, *args: Any) -> Any:
 def around_job(function: Generator) -> Generator:
     """Wrap each attempt of every job in the decorated generator function, inside the app context.
 
-    The function takes the job and yields once, which is where the job runs. Raises `InvalidInput` for any
-    other kind of function, also an async one.
+    The function takes the job and yields once, which is where the job runs. Either may be async. Raises
+    `InvalidInput` for any other kind of function.
     """
-    is_generator: bool = inspect.isgeneratorfunction(function)
-    if not is_generator:
-        raise InvalidInput(
-            "around_job takes a function with one `yield`, at which the job runs. Not an async one"
-        )
+    is_async: bool = inspect.isasyncgenfunction(function)
+    if not (is_async or inspect.isgeneratorfunction(function)):
+        raise InvalidInput("around_job takes a function with one `yield`, at which the job runs")
+    as_manager: Callable[[Any], Any] = asynccontextmanager if is_async else contextmanager
     origin = origins.of(function)
     kept = origins.remaining((old for old in arounds if old.function != function), origin)
-    arounds[:] = [*kept, Around(contextmanager(function), origin, function)]
+    arounds[:] = [*kept, Around(as_manager(function), is_async, origin, function)]
     return function
 
 

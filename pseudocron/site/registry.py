@@ -200,6 +200,11 @@ class Handler(NamedTuple):
     policy: Policy
     registered: tuple[Callback, ...]  # as they were given, which is how actions and filters call them
 
+    @property
+    def is_async(self) -> bool:
+        """Whether all its callbacks are `async def`, so that its jobs need no thread."""
+        return all(callback.signature.is_async for callback in self.registered)
+
 
 class Declaration(NamedTuple):
     """A schedule as `recurring` was given it."""
@@ -321,9 +326,8 @@ class Registry:
         return stored
 
     def is_async(self, hook: str) -> bool:
-        """Whether all of a hook's callbacks are `async def`, so that its jobs need no thread."""
         handler = self.handlers.get(hook)
-        return handler is not None and all(callback.signature.is_async for callback in handler.registered)
+        return handler is not None and handler.is_async
 
     def policy(self, hook: str) -> Policy:
         handler = self.handlers.get(hook)

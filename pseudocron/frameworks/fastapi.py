@@ -1,0 +1,120 @@
+"""A handler's `Depends` parameters, resolved by FastAPI. Imported only once the app has imported FastAPI.
+
+Each such handler gets a route that no app serves, and a job calls that route. So FastAPI itself nests,
+caches, overrides and cleans up the dependencies. It is a WebSocket route, which needs no body or response.
+"""
+
+from collections.abc import Awaitable, Callable, Iterator
+from inspect import Parameter, Signature
+from typing import Annotated, Any, NoReturn, get_args, get_origin
+
+from fastapi import WebSocket, params
+from fastapi.dependencies.models import Dependant
+from fastapi.routing import APIWebSocketRoute
+
+from pseudocron.args.annotations import UNDEFINED, is_alias, resolve_in
+from pseudocron.context import running
+from pseudocron.model.errors import InvalidInput
+
+_CONNECTION = "pseudocron_connection"
+_CALL = "pseudocron.call"
+# The attributes of a `Dependant` that name a parameter for one of the request's own objects.
+_REQUEST_OBJECTS = "request", "websocket", "http_connection", "response", "background_tasks"
+
+
+def dependencies_of(function: Callable[..., Any], signature: Signature, name: str) -> "Route | None":
+    """None if the handler has none. Raises `InvalidInput` for one that a job cannot resolve."""
+    found = []
+    for one in signature.parameters.values():
+        kind, notes = _split(resolve_in(function, one.annotation))
+        if markers := [note for note in (*notes, one.default) if isinstance(note, params.Depends)]:
+            if (markers[-1].dependency or kind) is UNDEFINED:
+                raise InvalidInput(
+                    f"The dependency of {one.name!r} in {name}() is not defined yet, or not at module level. "
+                    f"Define it first, or write it as a default: {one.name}=Depends(...)"
+                )
+            found.append(Parameter(one.name, Parameter.KEYWORD_ONLY, default=markers[-1], annotation=kind))
+    return Route(found, name) if found else None
+
+
+def _split(annotation: Any) -> tuple[Any, list[object]]:
+    """The type and the notes of an `Annotated`, also behind `type` statements."""
+    if is_alias(annotation):
+        try:
+            return _split(annotation.__value__)
+        except NameError:  # a name that only a type checker sees
+            return annotation, []
+    if get_origin(annotation) is not Annotated:
+        return annotation, []
+    inner, *outer_notes = get_args(annotation)
+    kind, notes = _split(inner)
+    return kind, notes + outer_notes
+
+
+class _CurrentApp:
+    """Handlers belong to the process, and overrides to the app whose job is running."""
+
+    @property
+    def dependency_overrides(self) -> Any:
+        return getattr(running.get().site.starlette_app, "dependency_overrides", {})
+
+
+class Route:
+    """What `Signature.dependencies` holds."""
+
+    def __init__(self, parameters: list[Parameter], name: str) -> None:
+        async def endpoint(**values: Any) -> None:
+            await values.pop(_CONNECTION).scope[_CALL](values)
+
+        connection = Parameter(_CONNECTION, Parameter.KEYWORD_ONLY, annotation=WebSocket)
+        endpoint.__signature__ = Signature([connection, *parameters])  # type: ignore[attr-defined]
+        self.names = frozenset(one.name for one in parameters)
+        self._route = APIWebSocketRoute("/", endpoint, name=name, dependency_overrides_provider=_CurrentApp())
+        for dependant in _nested(self._route.dependant):
+            if needed := ", ".join(map(repr, _from_request(dependant))):
+                label = getattr(dependant.call, "__name__", type(dependant.call).__name__)
+                raise InvalidInput(
+                    f"{name}() depends on {label}, which takes {needed} from the request, and a job has no "
+                    "request. Pass the value as an argument of the job, or use a dependency that needs none"
+                )
+
+    async def call(self, inner: Callable[[dict[str, Any]], Awaitable[None]]) -> None:
+        errors: list[BaseException] = []
+
+        async def call_inner(values: dict[str, Any]) -> None:
+            try:
+                await inner(values)
+            except BaseException as error:
+                errors.append(error)
+                raise
+
+        site = running.get().site
+        scope = {
+            "type": "websocket",
+            "path": "/",
+            "query_string": b"",
+            "headers": [],
+            "app": site.starlette_app,
+            "state": dict(site.lifespan_state),  # has the dependencies with scope="lifespan"
+            _CALL: call_inner,
+        }
+        await self._route.handle(scope, _no_client, _no_client)
+        if errors:  # a dependency swallowed it, which does not make a request a success either
+            raise errors[0]
+
+
+def _nested(dependant: Dependant) -> Iterator[Dependant]:
+    for one in dependant.dependencies:
+        yield one
+        yield from _nested(one)
+
+
+def _from_request(one: Dependant) -> list[str]:
+    """The parameters that only a request can fill."""
+    fields = *one.path_params, *one.query_params, *one.header_params, *one.cookie_params, *one.body_params
+    objects = (getattr(one, f"{kind}_param_name") for kind in _REQUEST_OBJECTS)
+    return [*filter(None, objects), *(field.name for field in fields if field.field_info.is_required())]
+
+
+async def _no_client(*_message: object) -> NoReturn:
+    raise RuntimeError("A job has no client to talk to")

@@ -1,9 +1,9 @@
-"""What a job process does first: load the app, and prove that it is the right one."""
+"""What a job process does first: load the app, prove that it is the right one, and start it."""
 
 import logging
 import socket
 import sys
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from importlib import import_module, util
 from importlib.machinery import SourceFileLoader
 from time import monotonic
@@ -12,7 +12,9 @@ from typing import Any
 from pseudocron import context
 from pseudocron.cli.loading import load_runtime
 from pseudocron.cli.running import logs_on_stderr
+from pseudocron.isolation import slots
 from pseudocron.isolation.job_process import JobProcess, report
+from pseudocron.isolation.watchdog import KILL_AFTER
 from pseudocron.jobs import status
 from pseudocron.model.errors import StoreMissing
 from pseudocron.model.job import TASK_PREFIX, storable
@@ -22,6 +24,7 @@ from pseudocron.runner.options import Options, Role
 from pseudocron.runtime import Runtime
 from pseudocron.site.registry import registry
 from pseudocron.util.coroutines import under_gevent
+from pseudocron.web.lifespan import app_started
 
 _SERVER_FORMAT = "[%(asctime)s] [%(process)d] [%(levelname)s] %(message)s"
 
@@ -34,24 +37,41 @@ def main(orders: dict[str, Any], parent: socket.socket, deadlines: Any) -> None:
     spec = orders["app"]["spec"]
     role = Role(**orders["role"] | {"is_job_process": True, "serves_pages": False})
     options = Options(1, orders["queues"], orders["linger"], role.horizon, patient=True, is_job_process=True)
-    options.stop_by = role.stop_by
-    try:
-        _prepare(orders)
-        runtime = _load(spec, orders["app"]["file"])
-        _import_handlers(runtime, orders["modules"])
-        if under_gevent():  # the app called `patch_thread()`, which `_decline_patches` cannot stop
-            raise _WrongApp(f"loaded {spec!r}, which patches threads. Call gevent's patch_all() instead")
-        lease = _take_lease(runtime, spec, orders)
-        if not _has_handlers(runtime, spec, orders):
-            # Web workers will later try a new process for the missing tasks. End by then, to free the place.
-            options.stop_by = min(options.stop_by, monotonic() + status.NEXT_TRY / SECOND)
-    except (Exception, SystemExit) as error:
-        cause = str(error) if isinstance(error, _WrongApp) else f"could not load {spec!r}: {error}"
-        report(parent, error=storable(cause.rstrip("."), 1000))
-        sys.exit(1)
-    runtime.process.launcher.role = role
-    with logs_on_stderr(runtime, role.verbose) if role.logs_on_stderr else nullcontext():
-        sys.exit(JobProcess(runtime.services, lease, options, parent, deadlines).serve())
+    options.stop_by, options.shares_loop = role.stop_by, True
+    with ExitStack() as stack:
+        stack.callback(_limit_time, deadlines)  # for the exit, at which Python waits for the app's threads
+        try:
+            runtime = _load_checked(spec, orders)
+            runtime.process.launcher.role = role
+            stack.enter_context(app_started(runtime))
+            stack.callback(_limit_time, deadlines)  # for the app's shutdown
+            runtime.trigger.fire_wp_once()
+            if not _has_handlers(runtime, spec, orders):
+                # Web workers will later try a new process for those tasks. End by then, to free the place.
+                options.stop_by = min(options.stop_by, monotonic() + status.NEXT_TRY / SECOND)
+            lease = _take_lease(runtime, orders, parent)
+        except (Exception, SystemExit) as error:
+            cause = str(error) if isinstance(error, _WrongApp) else f"could not load {spec!r}: {error}"
+            report(parent, error=storable(cause.rstrip("."), 1000))
+            sys.exit(1)
+        if lease:
+            with logs_on_stderr(runtime, role.verbose) if role.logs_on_stderr else nullcontext():
+                sys.exit(JobProcess(runtime.services, lease, options, parent, deadlines).serve())
+
+
+def _limit_time(deadlines: Any) -> None:
+    deadlines[1] = monotonic() + KILL_AFTER
+
+
+def _load_checked(spec: str, orders: dict[str, Any]) -> Runtime:
+    _prepare(orders)
+    runtime = _load(spec, orders["app"]["file"])
+    _import_handlers(runtime, orders["modules"])
+    if under_gevent():  # the app called `patch_thread()`, which `_decline_patches` cannot stop
+        raise _WrongApp(f"loaded {spec!r}, which patches threads. Call gevent's patch_all() instead")
+    if not _has_parents_store(runtime, orders):
+        raise _WrongApp(f"loaded {spec!r}, which has another store, {runtime.store.location}")
+    return runtime
 
 
 def _prepare(orders: dict[str, Any]) -> None:
@@ -95,16 +115,23 @@ def _import_handlers(runtime: Runtime, modules: list[str]) -> None:
             import_module(name)
 
 
-def _take_lease(runtime: Runtime, spec: str, orders: dict[str, Any]) -> Lease:
-    """Adopt the lease that the parent stored for us. Finding it proves that the app has the same store."""
+def _has_parents_store(runtime: Runtime, orders: dict[str, Any]) -> bool:
+    """It has the same address or, under another, holds the reservation that the parent made for us."""
     key, token, _ = orders["lease"]
     runtime.create = False
-    lease = Lease(runtime, "process", 1, runtime.settings.lock_ttl, token)
     with suppress(StoreMissing):
+        return slots.store_address(runtime) == orders["store"] or slots.renew(runtime, key, token)
+    return False
+
+
+def _take_lease(runtime: Runtime, orders: dict[str, Any], parent: socket.socket) -> Lease | None:
+    """None if our reservation ended with our parent, and other processes now have every place."""
+    _, token, pool = orders["lease"]
+    lease = Lease(runtime, "process", 1, runtime.settings.lock_ttl, token)
+    if key := slots.reserve(runtime, orders["slots"], token, pool, has_loaded=True):
         lease.adopt(key)
-    if not lease.valid_until:
-        raise _WrongApp(f"loaded {spec!r}, which has another store, {runtime.store.location}")
-    return lease
+    report(parent, key=key)
+    return lease if lease.valid_until else None
 
 
 def _has_handlers(runtime: Runtime, spec: str, orders: dict[str, Any]) -> bool:

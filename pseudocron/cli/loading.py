@@ -38,14 +38,18 @@ def load_runtime(spec: str | None) -> Runtime | None:
     module_name = prepare_import(path.removesuffix("/__init__.py"))
     try:
         module = _import(module_name)
-        runtime = _runtime_of(_named(module, name[0])) if name else _best(module)
+        app = _named(module, name[0]) if name else _best(module)
+        runtime = _runtime_of(app)
         if context.django_apps() and (runtime is None or runtime is context.django_project):
             import_module("pseudocron.django.discovery").import_site()
     except (click.ClickException, PseudoCronError):
         raise
     except Exception as error:
         raise click.UsageError(_explain(spec, module_name, error)) from None
-    return runtime or _only_runtime(spec)
+    if runtime is None:
+        runtime = _only_runtime(spec)
+        runtime.outer_app = app
+    return runtime
 
 
 def _import(name: str) -> ModuleType:
@@ -116,15 +120,15 @@ def _runtime_of(found: object) -> Runtime | None:
     return next((runtime for runtime in runtimes if runtime.served_in_place is found), None)
 
 
-def _best(module: ModuleType) -> Runtime | None:
-    for name in ("app", "application"):
-        if runtime := _runtime_of(getattr(module, name, None)):
-            return runtime
+def _best(module: ModuleType) -> object:
+    apps = [getattr(module, name) for name in ("app", "application") if hasattr(module, name)]
+    if ours := [app for app in apps if _runtime_of(app)]:
+        return ours[0]
     if not any(runtime.app for runtime in context.live_runtimes()):
         for name in ("create_app", "make_app"):
             if inspect.isfunction(factory := getattr(module, name, None)):
-                return _runtime_of(factory())
-    return None
+                return factory()
+    return apps[0] if apps else None
 
 
 def _only_runtime(spec: str) -> Runtime:

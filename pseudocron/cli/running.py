@@ -26,6 +26,7 @@ from pseudocron.runner.runner import Runner, Worker, one_off
 from pseudocron.runtime import Runtime
 from pseudocron.site import signals
 from pseudocron.site.registry import registry
+from pseudocron.util.coroutines import in_loop
 
 GRACE = 8  # seconds; Docker kills a process ten seconds after its SIGTERM
 
@@ -96,6 +97,8 @@ def supervised(
     heard: list[int] = []
     role = runtime.process.launcher.role
     role.grace, role.verbose, role.logs_on_stderr = grace, verbose, True
+    if not in_loop():  # else the command blocks the app's loop
+        runner.options.shares_loop, runner.options.loop = True, runtime.loop
 
     def stop(number: int, _frame: object) -> None:
         heard.append(number)
@@ -205,6 +208,8 @@ def worker(
         size = f"{processes} process(es)" if processes else f"{runner.options.threads} thread(s)"
         words = os.getpid(), runtime.store.location, size, which
         runtime.log(logging.INFO, "Worker %d started on %s, with %s. Queues: %s", *words)
+        while not (runtime.trigger.fire_wp_once() or runner.stopping):
+            runner.options.waker.sleep(1)
         runtime.process.start_consumer(queues)
         runner.serve()
         runtime.log(logging.INFO, "Worker %d stopped", os.getpid())

@@ -16,6 +16,7 @@ from pseudocron import context
 from pseudocron.model.errors import StoreMissing
 from pseudocron.runtime import Runtime
 from pseudocron.site import store_choice
+from pseudocron.web.lifespan import app_started
 
 _META = "pseudocron."
 
@@ -130,7 +131,7 @@ def with_runtime(
     """Give a command its runtime as the first argument.
 
     With `creates`, the command may make a missing store. With `code`, it needs the app, and refuses a bare
-    --store. Commands with both run jobs, and only they upgrade a store.
+    --store. Commands with both run jobs, so only they upgrade a store and start the app.
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -144,7 +145,10 @@ def with_runtime(
             if code and not has_code():
                 raise click.UsageError("This command needs the app's code. Give --app in place of --store.")
             # With a bare --store, a missing store is a typo. Creating it would take jobs that no site reads.
-            with _opened(runtime, creates=creates and has_code()):
+            with _opened(runtime, creates=creates and has_code()), ExitStack() as stack:
+                if creates and code:
+                    stack.enter_context(app_started(runtime))
+                    runtime.trigger.fire_wp_once()
                 return function(runtime, **options)
 
         command.__click_params__ = target_options(hidden=True)  # type: ignore[attr-defined]

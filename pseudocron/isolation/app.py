@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -103,3 +104,27 @@ def python() -> str:
     if Path(sys.executable).name.lower().startswith(("python", "pypy")):
         return sys.executable
     return str(Path(sys.prefix, "bin", "python{}.{}".format(*sys.version_info)))
+
+
+def working_directory() -> str:
+    """Nothing if it has been deleted."""
+    with suppress(FileNotFoundError):
+        return os.getcwd()
+    return ""
+
+
+def _first_environment() -> dict[str, str]:
+    """The variables from before the app's code could remove any, as far as they are still known."""
+    entries = []
+    with suppress(OSError):  # only Linux keeps them, and only until a server sets the process's title
+        entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+    pairs = (entry.partition("=") for entry in entries)
+    return {name: value for name, equals, value in pairs if name.isidentifier() and equals} | dict(os.environ)
+
+
+_FIRST_ENVIRONMENT = _first_environment()
+
+
+def environment() -> dict[str, str]:
+    """An app may remove a variable once it has read it, and needs it again to load in a new process."""
+    return _FIRST_ENVIRONMENT | dict(os.environ)

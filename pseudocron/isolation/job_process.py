@@ -14,7 +14,7 @@ from time import monotonic, sleep
 from types import FrameType
 from typing import Any
 
-from pseudocron.attempt import chain, perform
+from pseudocron.attempt import chain, loops, perform
 from pseudocron.attempt.claim import Claim, RunningAttempt
 from pseudocron.isolation.watchdog import KILL_AFTER
 from pseudocron.model.errors import StoreError
@@ -31,11 +31,25 @@ _TICK = 0.1
 _STARVED = 0.5  # seconds for which a job may keep the GIL from the other threads
 # An exception in the middle of these could leave a lock held, or a finished step unwritten.
 _UNINTERRUPTIBLE = tuple(f"pseudocron.{name}" for name in ("stores", "runner.completer", "frameworks"))
-_BETWEEN_LINKS = "contextlib", chain.__name__
+_BETWEEN_LINKS = "contextlib", chain.__name__, loops.__name__
 
 
-def _size() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+class _Memory:
+    """Tells a leak from what the tasks need, such as a model that one loads at its first job."""
+
+    def __init__(self) -> None:
+        self._at_start = self._last = self._peak()
+        self._needs: dict[str, int] = {}  # by hook: the most that one job has added
+
+    @staticmethod
+    def _peak() -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+    def has_doubled(self, hook: str) -> bool:
+        """Call this after each job."""
+        before, self._last = self._last, self._peak()
+        self._needs[hook] = max(self._needs.get(hook, 0), self._last - before)
+        return self._last > 2 * (self._at_start + sum(self._needs.values()))
 
 
 def report(parent: socket.socket, **facts: object) -> None:
@@ -52,7 +66,7 @@ class JobProcess:
         self._role = services.processes.role
         self._options = options
         self._current: RunningAttempt | None = None
-        self._first_size = _size()
+        self._memory = _Memory()
         self._watchdog = os.getppid()
         self._started = 0
         self._monitored_at = monotonic()
@@ -113,7 +127,8 @@ class JobProcess:
         if attempt.stop_raised or self._must_stop(attempt):
             self._unclean = True
             _kill_subprocesses()  # before its outcome lets the next attempt start
-        if self._unclean or self._started == self._role.max_jobs or _size() > 2 * self._first_size:
+        leaks = self._memory.has_doubled(attempt.claim.data.hook)
+        if self._unclean or leaks or self._started == self._role.max_jobs:
             self._options.stop_claiming()
 
     def _report_outcomes(self, _site: Site, claims: list[Claim]) -> None:

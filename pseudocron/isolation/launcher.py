@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import secrets
+import selectors
 import signal
 import socket
 import subprocess
@@ -17,13 +18,12 @@ from itertools import chain
 from time import monotonic
 from typing import Any, NamedTuple
 
-from pseudocron.isolation import watchdog
-from pseudocron.isolation.app import AppNotFound, AppSource, find_app, python
+from pseudocron.isolation import slots, watchdog
+from pseudocron.isolation.app import AppNotFound, AppSource, environment, find_app, python, working_directory
 from pseudocron.jobs import status
 from pseudocron.jobs.snapshot import DueLane, Snapshot, read_lease
 from pseudocron.model import lanes
 from pseudocron.model.record import digest
-from pseudocron.runner.lease import reserve
 from pseudocron.runner.options import Division, Role
 from pseudocron.runner.rescuer import Rescuer
 from pseudocron.schedules.declared import DeclaredSchedules
@@ -50,7 +50,7 @@ class Launcher:
         self._not_found = ""  # why there is no source
         self._children: dict[threading.Thread, _Child] = {}  # by the thread that waits for each
         self._explain_at = 0.0
-        self._terminating = False
+        self._folder = working_directory()  # now, since a job may change it
         self.attempts = 0  # that our processes have started, unless this process stays
 
     def obstacle(self) -> str:
@@ -58,8 +58,12 @@ class Launcher:
         site = self._site
         if not self.role.processes:
             return "The `processes` setting is 0"
-        if site.settings.trigger == "inline" or hosts.threads_freeze({}) or not hasattr(os, "fork"):
+        if site.settings.trigger == "inline" or hosts.threads_freeze({}):
             return _INLINE
+        if not hasattr(os, "fork"):
+            return "A job process needs fork(), which Windows lacks. Run the site on Linux to isolate jobs"
+        if not self._folder or not (self._folder == working_directory() or os.path.isdir(self._folder)):
+            return "The folder that this process started in has been deleted. Restart it"
         if self._source is None and not self._not_found:
             try:
                 self._source = find_app(site, may_rerun_main=self.role.stays)
@@ -92,15 +96,17 @@ class Launcher:
             return Division(due_lanes)
         taken = {one.lane for one in isolated}
         here = [one for one in due_lanes if one.lane not in taken]
-        slots = [f"process:{pool}:{number}" for number in range(role.processes)]
-        leases = [read_lease(record.body) for record in chain(*snapshot.leases) if record.key in slots]
-        if len(leases) == len(slots):
+        keys = slots.slot_keys(pool, role.processes)
+        leases = [read_lease(record.body) for record in chain(*snapshot.leases) if record.key in keys]
+        if len(leases) == len(keys):
             return Division(here)
+        if len(self._children) >= role.processes:  # one has given up its lease, and is still exiting
+            return Division(here, watch=True)
         free = [lease for lease in leases if lease.token not in snapshot.running]
         # While a process is warm and free, start no other: it may finish the backlog before that has loaded.
         if any(not lease.starting_in for lease in free) or not self._more_than(len(free), isolated):
             return Division(here, watch=True)
-        return Division(here, partial(self._launch, pool, slots, queues))
+        return Division(here, partial(self._launch, pool, keys, queues))
 
     def _more_than(self, number: int, due_lanes: list[DueLane]) -> bool:
         """Whether more than this many jobs could start now."""
@@ -126,15 +132,16 @@ class Launcher:
         if any(handler.policy.isolate for handler in list(registry.handlers.values())):
             site.log.guard("leave advice for health", partial(self._explain, _INLINE))
 
-    def _launch(self, pool: str, slots: list[str], queues: Collection[str] | None) -> None:
-        """The lease comes first, so that other web workers see the process while it loads the app."""
+    def _launch(self, pool: str, keys: list[str], queues: Collection[str] | None) -> None:
         site, role, token = self._site, self.role, secrets.token_hex(8)
-        if not (key := reserve(site, slots, token, pool, watchdog.LOAD_SECONDS + 5)):
+        if not (key := slots.reserve(site, keys, token, pool)):
             return
         assert self._source
         orders = {
             "app": self._source._asdict(),
-            "path": [os.path.abspath(folder) for folder in sys.path],
+            "path": [os.path.normpath(os.path.join(self._folder, folder)) for folder in sys.path],
+            "store": slots.store_address(site),
+            "slots": keys,
             "lease": [key, token, pool],
             "hooks": list(registry.handlers),
             "modules": _handler_modules(),
@@ -144,36 +151,40 @@ class Launcher:
             "gevent": "gevent.monkey" in sys.modules,
             "server_log": _server_log(),
         }
-        ours, theirs = socket.socketpair()
         try:
-            with theirs:
-                command = [python(), "-P", watchdog.__file__, str(theirs.fileno())]
-                process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
-            ours.sendall(json.dumps(orders).encode() + b"\n")
+            child = _start(orders, self._folder)
         except OSError as error:
-            ours.close()
-            self._rescuer.rescue_known_dead(key, token, f"could not be started: {error}")
+            status.note_no_process(site, f"A job process could not be started: {error}", pool)
+            self._rescuer.rescue_known_dead(key, token, "could not be started")
             return
-        thread = threading.Thread(target=self._reap, args=(key, token), name="pseudocron-reaper", daemon=True)
-        self._children[thread] = _Child(process, ours)
+        thread = threading.Thread(
+            target=self._reap, args=(key, token, pool), name="pseudocron-reaper", daemon=True
+        )
+        self._children[thread] = child
         self._rescuer.watched.add(token)
         thread.start()
 
-    def _reap(self, key: str, token: str) -> None:
+    def _reap(self, key: str, token: str, pool: str) -> None:
         site, thread = self._site, threading.current_thread()
         process, channel = self._children[thread]
         try:
-            outcomes, ending = Counter[str](), ""
+            while not _has_report(channel, slots.RESERVED_SECONDS / 3):
+                site.log.guard("keep a job process's place", partial(slots.renew, site, key, token))
+            outcomes, facts = Counter[str](), dict[str, Any]()
             for report in _reports(channel):
                 self.attempts += report.get("started", 0)
                 outcomes.update(report.get("outcomes", ()))
-                ending = ending or report.get("error") or report.get("ending", "")
-            free = partial(self._rescuer.rescue_known_dead, key, token, ending or "ended", self._terminating)
+                facts |= report
+            ending = facts.get("error") or facts.get("ending", "ended")
+            stopped = -process.wait() in watchdog.STOP_SIGNALS or facts.get("stopped")
+            if "key" not in facts and not stopped:
+                reason = f"A job process {ending}. Set `app` to what loads the site"
+                site.log.guard("leave advice for health", partial(status.note_no_process, site, reason, pool))
+            free = partial(self._rescuer.rescue_known_dead, facts.get("key", key), token, ending)
             site.log.guard("free a job process's lease", free)
             signals.send(signals.process_ended, site, site.log, outcomes=outcomes)
         finally:
             self._rescuer.watched.discard(token)
-            process.wait()
             del self._children[thread]
             channel.close()
 
@@ -183,7 +194,6 @@ class Launcher:
 
     def close(self, *, at_once: bool = False) -> None:
         """Let each process finish its job and exit. `at_once` is a shutdown, so a job stops at a step."""
-        self._terminating = self._terminating or at_once
         for child in list(self._children.values()):
             if at_once:
                 child.process.terminate()
@@ -197,6 +207,32 @@ class Launcher:
             child.process.send_signal(signal.SIGINT)
         for thread in children:
             thread.join(watchdog.KILL_AFTER + 1)
+
+
+def _start(orders: dict[str, Any], folder: str) -> _Child:
+    ours, theirs = socket.socketpair()
+    try:
+        with theirs:
+            process = subprocess.Popen(
+                [python(), "-P", watchdog.__file__, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                cwd=None if folder == working_directory() else folder,  # this user may be unable to enter it
+                env=environment(),
+            )
+    except OSError:
+        ours.close()
+        raise
+    with suppress(OSError):  # it has ended already, and its reaper will find out why
+        ours.sendall(json.dumps(orders).encode() + b"\n")
+    return _Child(process, ours)
+
+
+def _has_report(channel: socket.socket, seconds: float) -> bool:
+    """Also true once the process has ended."""
+    with selectors.DefaultSelector() as selector:
+        selector.register(channel, selectors.EVENT_READ)
+        return bool(selector.select(seconds))
 
 
 def _reports(channel: socket.socket) -> Iterator[dict[str, Any]]:

@@ -18,11 +18,11 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-LOAD_SECONDS = 60.0  # for loading the app
-KILL_AFTER = 5.0  # seconds that a job has for its `finally` blocks
+LOAD_SECONDS = 60.0  # for loading and starting the app
+KILL_AFTER = 5.0  # seconds for a job's `finally` blocks, for the app's shutdown, and for the exit
+STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 _NICE = 10
 _TICK = 0.05
-_FORWARDED = signal.SIGTERM, signal.SIGINT
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -40,9 +40,9 @@ def main() -> None:
     if sys.platform == "linux":  # so that subprocesses which leave the group still become our children
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     if child := os.fork():
-        ending = _watch(child, deadlines)
+        facts = _watch(child, deadlines)
         with suppress(OSError):  # whoever started us has gone
-            channel.sendall(json.dumps({"ending": ending}).encode() + b"\n")
+            channel.sendall(json.dumps(facts).encode() + b"\n")
         return  # always with 0: a server that is process 1 may take another status for its own worker's
     os.setpgid(0, 0)
     os.nice(_NICE)
@@ -54,23 +54,32 @@ def main() -> None:
     import_module("pseudocron.cli.job_process").main(orders, channel, deadlines)
 
 
-def _watch(child: int, deadlines: "memoryview[float]") -> str:
-    """Wait for the child, and say how it ended."""
-    for number in _FORWARDED:
-        signal.signal(number, lambda number, _: os.kill(child, number))
+def _watch(child: int, deadlines: "memoryview[float]") -> dict[str, object]:
+    """Wait for the child, and say how it ended, and whether somebody had told it to stop."""
+    stopped = False
+
+    def forward(number: int, _frame: object) -> None:
+        nonlocal stopped
+        stopped = True
+        with suppress(ProcessLookupError):  # the same signal has just ended it
+            os.kill(child, number)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, forward)
     overdue = threading.Event()
     threading.Thread(target=_kill_when_overdue, args=(child, deadlines, overdue), daemon=True).start()
     pid = status = 0
     while pid != child:  # the others are subprocesses whose parents have gone
         pid, status = os.wait()
     deadlines[0] = deadlines[1] = float("inf")
-    for number in _FORWARDED:
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if code := os.waitstatus_to_exitcode(status):
         _kill_all(child)
+    ending = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
     if code and overdue.is_set():
-        return "was killed, since it did not stop or answer in time"
-    return f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        ending = "was killed, since it did not stop or answer in time"
+    return {"ending": ending, "stopped": stopped or -code in STOP_SIGNALS}
 
 
 def _kill_when_overdue(child: int, deadlines: "memoryview[float]", overdue: threading.Event) -> None:

@@ -1,10 +1,18 @@
 """An ASGI app's lifespan. Jobs start once the app has started, and stop before it does."""
 
 import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from queue import SimpleQueue
 
+from pseudocron.model.errors import PseudoCronError
+from pseudocron.runner.executors import SharedLoop
 from pseudocron.util.coroutines import in_own_thread, uninterrupted
-from pseudocron.web.interfaces import ASGIApplication, Message, Receive, Scope, Send
-from pseudocron.web.middleware import ServedSite
+from pseudocron.web.interfaces import ASGIApplication, Message, Receive, Scope, Send, is_asgi
+from pseudocron.web.middleware import ServedSite, inner_app
+
+_NO_SERVER = "pseudocron.no_server"  # in the scope, if a command or a job process runs the lifespan
 
 
 class Lifespan:
@@ -21,12 +29,14 @@ class Lifespan:
         async def receive_for_app() -> Message:
             nonlocal asked
             asked = True
-            return await self._receive(receive)
+            return await self._receive(scope, receive)
 
         async def send_for_app(message: Message) -> None:
             nonlocal answered
             if message["type"] == "lifespan.startup.complete":
-                await self._start()
+                self._site.lifespan_state = scope.get("state", {})
+                if _NO_SERVER not in scope:
+                    await self._start()
             await send(message)
             answered = True
 
@@ -40,12 +50,12 @@ class Lifespan:
             if not asked:
                 await receive()
             await send_for_app({"type": "lifespan.startup.complete"})
-            await self._receive(receive)
+            await self._receive(scope, receive)
             await send({"type": "lifespan.shutdown.complete"})
 
-    async def _receive(self, receive: Receive) -> Message:
+    async def _receive(self, scope: Scope, receive: Receive) -> Message:
         message = await receive()
-        if message["type"] == "lifespan.shutdown":
+        if message["type"] == "lifespan.shutdown" and _NO_SERVER not in scope:
             await self._stop()
         return message
 
@@ -72,3 +82,49 @@ def note_loop(site: ServedSite) -> None:
     """From now on, async jobs run on the app's loop. Of several, as under granian, the first stays."""
     if not site.closed and (site.loop is None or not site.loop.is_running()):
         site.loop = asyncio.get_running_loop()
+
+
+@contextmanager
+def app_started(site: ServedSite) -> Iterator[None]:
+    """Do a server's part of the lifespan, on a loop that async jobs then share. This starts no timer.
+
+    Raises `PseudoCronError` if the start-up fails.
+    """
+    apps = site.outer_app, site.served_in_place, inner_app(site.owner)
+    app = next(filter(is_asgi, apps), None)
+    if app is None or (site.loop and site.loop.is_running()):  # a server or a test has started it
+        yield
+        return
+    shared, events = SharedLoop(), asyncio.Queue[Message]()
+    loop, replies = shared.get(), SimpleQueue[str]()  # what went wrong, or nothing
+
+    async def send(message: Message) -> None:
+        failed = message["type"].endswith(".failed")
+        replies.put(message.get("message") or "It gave no reason" if failed else "")
+
+    async def serve() -> None:
+        scope = {"type": "lifespan", "asgi": {"version": "3.0"}, "state": {}, _NO_SERVER: True}
+        try:
+            await Lifespan(app, site)(scope, events.get, send)
+        except BaseException as error:
+            replies.put(f"{type(error).__name__}: {error}")
+        replies.put("")  # an app may return without waiting for the shutdown
+
+    def ask(event: str) -> str:
+        loop.call_soon_threadsafe(events.put_nowait, {"type": f"lifespan.{event}"})
+        return replies.get().strip()
+
+    _serving = asyncio.run_coroutine_threadsafe(serve(), loop)  # a loop holds its tasks only weakly
+    try:
+        if failure := ask("startup"):
+            site.log(logging.ERROR, "The app's start-up failed: %s", failure)
+            raise PseudoCronError(f"The app's start-up failed: {failure.splitlines()[-1]}")
+        site.loop = loop
+        try:
+            yield
+        finally:
+            site.loop = None
+            if failure := ask("shutdown"):
+                site.log(logging.ERROR, "The app's shutdown failed: %s", failure)
+    finally:
+        shared.close()

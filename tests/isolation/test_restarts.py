@@ -99,15 +99,22 @@ def test_the_server_binds_its_port_again_while_a_job_runs(project, add):
     wait_for(lambda: not job_processes(project))
 
 
-def test_a_process_stays_warm_until_it_has_grown_or_is_idle(project, add):
-    grow = "task(name='grow', isolate=True)(lambda: len(b'x' * 150_000_000))"
-    project.write("web.py", APP + grow)
+GROWING = """
+kept = []
+task(name="load_model", isolate=True)(lambda: None if kept else kept.append(b"x" * 100_000_000))
+task(name="leak", isolate=True)(lambda: kept.append(b"x" * 100_000_000) or os.getpid())
+"""
+
+
+def test_a_process_stays_warm_until_it_has_leaked_or_is_idle(project, add):
+    project.write("web.py", APP + GROWING)
     server = gunicorn(project, IDLE_SECONDS="1.5", PSEUDOCRON_PROCESSES="1")
     assert not job_processes(project)
     pid = result(add("isolated_where"))["pid"]
+    for _ in range(3):
+        result(add("load_model"))
     assert result(add("isolated_where"))["pid"] == pid
-    result(add("grow"))
-    assert result(add("isolated_where"))["pid"] != pid
+    assert any(result(add("leak")) != pid for _ in range(7))
     worker = int(server.request()[1])
     wait_for(lambda: not children(worker))
     assert sorted(processes(project)) == sorted([server.pid, worker])

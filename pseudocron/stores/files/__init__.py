@@ -11,6 +11,7 @@ A write happens when its line is in the journal. Everything else follows from th
 """
 
 import os
+import sys
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -21,6 +22,8 @@ from pseudocron.stores.protocol import Store
 
 
 def build(target: str, namespace: str, base: Path) -> Store:
+    if sys.platform == "win32":
+        raise SettingsError("The file store does not work on Windows. Use sqlite:///, or leave store unset")
     path = unquote(target.partition("://")[2])
     if not path or "\0" in path:
         raise SettingsError("store needs a folder: file:///absolute/folder or file://relative/folder")

@@ -1,6 +1,5 @@
 """The file store's use of the disk: checksums, file names, synced writes, and copies for a backup."""
 
-import fcntl
 import os
 import re
 import sys
@@ -76,6 +75,8 @@ def write_at(descriptor: int, data: bytes, offset: int) -> None:
 
 def sync_file(descriptor: int) -> None:
     if sys.platform == "darwin":  # where fsync stops at the drive's cache
+        import fcntl  # Windows has none, and must get as far as the store's refusal
+
         with suppress(OSError):  # some network disks have only fsync
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             return

@@ -7,8 +7,8 @@ from functools import partial
 from opentelemetry import context, propagate, trace
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
-from pseudocron.attempt.claim import Claim
-from pseudocron.integrations.tracing import Headers, OnFailure
+from pseudocron.attempt.claim import RunningAttempt
+from pseudocron.integrations.tracing import Headers, Report
 from pseudocron.model.job import JobData
 
 META_KEY = "opentelemetry"
@@ -29,21 +29,21 @@ def headers() -> Headers:
 
 
 @contextmanager
-def sending(data: JobData, count: int) -> Iterator[OnFailure]:
+def sending(data: JobData, payloads: list[str]) -> Iterator[Report]:
     attributes = _attributes("send", data)
-    if count != 1:
-        attributes["messaging.batch.message_count"] = count
+    if len(payloads) != 1:
+        attributes["messaging.batch.message_count"] = len(payloads)
     with _tracer.start_as_current_span(
         f"send {data.name}", kind=SpanKind.PRODUCER, attributes=attributes
     ) as span:
-        yield partial(_fail, span)
+        yield Report(partial(_fail, span), span.set_attribute)
 
 
 @contextmanager
-def processing(claim: Claim, headers: Headers) -> Iterator[OnFailure]:
-    data, sent = claim.data, propagate.extract(headers)
+def processing(attempt: RunningAttempt, headers: Headers) -> Iterator[Report]:
+    data, sent = attempt.claim.data, propagate.extract(headers)
     attributes = _attributes("process", data)
-    attributes["messaging.message.id"] = claim.id
+    attributes["messaging.message.id"] = attempt.claim.id
     attributes["messaging.pseudocron.attempt"] = data.attempts + 1
     # The conventions ask for a link to the sender. It is the parent too, so that there is one trace.
     sender = trace.get_current_span(sent).get_span_context()
@@ -53,7 +53,7 @@ def processing(claim: Claim, headers: Headers) -> Iterator[OnFailure]:
         with _tracer.start_as_current_span(
             f"process {data.name}", kind=SpanKind.CONSUMER, attributes=attributes, links=links
         ) as span:
-            yield partial(_fail, span)
+            yield Report(partial(_fail, span), span.set_attribute)
     finally:
         context.detach(token)
 

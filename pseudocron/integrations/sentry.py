@@ -1,8 +1,9 @@
 """Failures, check-ins and spans for Sentry. Imported only once the app has imported sentry-sdk."""
 
 import re
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import Context
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from sentry_sdk.crons import capture_checkin
 
 from pseudocron.attempt.chain import Link
 from pseudocron.attempt.claim import Claim, RunningAttempt
-from pseudocron.integrations.tracing import Headers, OnFailure
+from pseudocron.integrations.tracing import Headers, Report
 from pseudocron.jobs.job import Job
 from pseudocron.log import job_logger
 from pseudocron.model.errors import is_failure
@@ -33,7 +34,6 @@ _SLUG_LIMIT = 50
 
 META_KEY = "sentry"
 
-_HAS_TRANSACTIONS = sentry_sdk.VERSION.startswith("2.")  # version 3 has only spans, and another API for them
 _sdk: Any = sentry_sdk
 
 is_on = sentry_sdk.is_initialized
@@ -156,48 +156,67 @@ def headers() -> Headers:
     return {name: value for name, value in found.items() if value}
 
 
+def _streaming_api() -> Any:
+    """Version 3 streams spans, and version 2 does if told to, through another API. None for transactions."""
+    options = sentry_sdk.get_client().options
+    lifecycle = options.get("trace_lifecycle") or (options.get("_experiments") or {}).get("trace_lifecycle")
+    if sentry_sdk.VERSION.startswith("2.") and lifecycle != "stream":
+        return None
+    return sys.modules.get("sentry_sdk.traces")
+
+
 @contextmanager
-def sending(data: JobData, _count: int) -> Iterator[OnFailure]:
-    if sentry_sdk.get_current_span() is None:  # a span of its own would be a trace with nothing else in it
-        yield lambda _error: None
+def sending(data: JobData, payloads: list[str]) -> Iterator[Report]:
+    api, op = _streaming_api(), "queue.publish"
+    if (api or _sdk).get_current_span() is None:  # a span of its own would be a trace with nothing else in it
+        yield Report()
         return
-    op = "queue.publish"
-    if _HAS_TRANSACTIONS:
+    if api:
+        span = api.start_span(name=data.name, attributes={"sentry.op": op})
+    else:
         span = _sdk.start_span(op=op, name=data.name)
-    else:
-        span = _sdk.start_span(name=data.name, attributes={"sentry.op": op})
-    with _entered(span, data, {}) as on_failure:
-        yield on_failure
+    facts = {"messaging.message.body.size": sum(len(payload.encode()) for payload in payloads)}
+    if len(payloads) != 1:
+        facts["messaging.batch.message_count"] = len(payloads)
+    with _entered(span, api is not None, data, facts) as report:
+        yield report
 
 
 @contextmanager
-def processing(claim: Claim, headers: Headers) -> Iterator[OnFailure]:
-    data, op = claim.data, "queue.process"
-    if _HAS_TRANSACTIONS:
-        span = _sdk.start_transaction(_sdk.continue_trace(headers, op=op, name=data.name, source="task"))
-    else:
-        _sdk.continue_trace(headers)
+def processing(attempt: RunningAttempt, headers: Headers) -> Iterator[Report]:
+    claim, data = attempt.claim, attempt.claim.data
+    api, op = _streaming_api(), "queue.process"
+    if api:
+        api.continue_trace(headers)
         attributes = {"sentry.op": op, "sentry.segment.name.source": "task"}
-        span = _sdk.start_span(name=data.name, attributes=attributes, parent_span=None)
-    facts = {"messaging.message.id": claim.id, "messaging.message.retry.count": data.attempts}
-    with _entered(span, data, facts) as on_failure:
-        yield on_failure
+        span = api.start_span(name=data.name, attributes=attributes, parent_span=None)
+    else:
+        span = _sdk.start_transaction(_sdk.continue_trace(headers, op=op, name=data.name, source="task"))
+    waited = max(attempt.started - max(claim.record.at, data.created), 0)  # since it was due, not delayed
+    facts = {
+        "messaging.message.id": claim.id,
+        "messaging.message.body.size": len(claim.args.encode()),
+        "messaging.message.retry.count": data.attempts,
+        "messaging.message.receive.latency": waited * 1000 / SECOND,
+    }
+    with _entered(span, api is not None, data, facts) as report:
+        yield report
 
 
 @contextmanager
-def _entered(span: Any, data: JobData, facts: dict[str, object]) -> Iterator[OnFailure]:
+def _entered(span: Any, is_streamed: bool, data: JobData, facts: Mapping[str, object]) -> Iterator[Report]:
     def on_failure(_error: BaseException) -> None:
-        if _HAS_TRANSACTIONS:
-            span.set_status("internal_error")
-        else:
+        if is_streamed:
             span.status = "error"
+        else:
+            span.set_status("internal_error")
 
-    record = span.set_data if _HAS_TRANSACTIONS else span.set_attribute
+    record = span.set_attribute if is_streamed else span.set_data
     record("messaging.system", "pseudocron")
     record("messaging.destination.name", data.name)
     for name, value in facts.items():
         record(name, value)
-    if _HAS_TRANSACTIONS:
+    if not is_streamed:
         span.set_status("ok")
     with span:
-        yield on_failure
+        yield Report(on_failure, record)

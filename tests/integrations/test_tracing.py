@@ -94,7 +94,9 @@ def test_opentelemetry_continues_the_requests_trace(run):
     assert carried == ["ann", None]
 
 
-def test_sentry_continues_the_requests_trace(run):
+@pytest.mark.parametrize("options", [{}, {"trace_lifecycle": "stream"}], ids=["default", "stream"])
+def test_sentry_continues_the_requests_trace(run, project, options):
+    project.write("options.json", json.dumps(options))
     items = run(
         """
         from shop import *
@@ -106,8 +108,9 @@ def test_sentry_continues_the_requests_trace(run):
             def capture_envelope(self, envelope):
                 items.extend((item.type, json.loads(item.get_bytes())) for item in envelope.items)
 
-        sentry_sdk.init("http://key@127.0.0.1/1", transport=Keep, traces_sample_rate=1.0)
-        app.add_url_rule("/", "buy", lambda: str(len(enqueue())))
+        options = json.load(open("options.json"))
+        sentry_sdk.init("http://key@127.0.0.1/1", transport=Keep, traces_sample_rate=1.0, **options)
+        app.add_url_rule("/", "buy", lambda: enqueue() and work.enqueue("é").id)
         app.test_client().get("/", headers={"sentry-trace": f"{'a' * 32}-{'b' * 16}-1"}).close()
         cron.run_due()
         sentry_sdk.flush()
@@ -119,13 +122,23 @@ def test_sentry_continues_the_requests_trace(run):
         if kind == "transaction":  # before version 3
             spans += [item["contexts"]["trace"], *item["spans"]]
         elif kind == "span":
-            spans += [one | {"op": one["attributes"]["sentry.op"]["value"]} for one in item["items"]]
-    (publish,) = [span for span in spans if span["op"] == "queue.publish"]
+            for one in item["items"]:
+                data = {name: attribute["value"] for name, attribute in one["attributes"].items()}
+                spans.append(one | {"op": data["sentry.op"], "data": data})
+    many, single = [span for span in spans if span["op"] == "queue.publish"]
     attempts = [span for span in spans if span["op"] == "queue.process"]
     assert {(span["trace_id"], span["parent_span_id"]) for span in attempts} == {
-        ("a" * 32, publish["span_id"])
+        ("a" * 32, publish["span_id"]) for publish in (many, single)
     }
-    assert sorted(span["status"] == "ok" for span in attempts) == [False, True, True, True]
+    assert sorted(span["status"] == "ok" for span in attempts) == [False, True, True, True, True]
+    assert many["data"]["messaging.batch.message_count"] == 4
+    (received,) = [span["data"] for span in attempts if span["parent_span_id"] == single["span_id"]]
+    for data in single["data"], received:
+        assert data["messaging.message.id"] == received["messaging.message.id"]
+        assert data["messaging.destination.name"] == "work"
+        assert data["messaging.message.body.size"] == len('{"how":"é"}'.encode())
+    assert received["messaging.message.retry.count"] == 0
+    assert received["messaging.message.receive.latency"] >= 0
     (error,) = [item for kind, item in items if kind == "event"]
     assert error["contexts"]["trace"]["trace_id"] == "a" * 32
 

@@ -5,8 +5,9 @@ caches, overrides and cleans up the dependencies. It is a WebSocket route, which
 """
 
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from inspect import Parameter, Signature
-from typing import Annotated, Any, NoReturn, get_args, get_origin
+from typing import Annotated, Any, ForwardRef, NoReturn, get_args, get_origin
 
 from fastapi import WebSocket, params
 from fastapi.dependencies.models import Dependant
@@ -26,24 +27,27 @@ def dependencies_of(function: Callable[..., Any], signature: Signature, name: st
     """None if the handler has none. Raises `InvalidInput` for one that a job cannot resolve."""
     found = []
     for one in signature.parameters.values():
-        kind, notes = _split(resolve_in(function, one.annotation))
+        # Only text is evaluated. A quoted name inside a type may be defined later, and `typing` caches it.
+        is_text = isinstance(one.annotation, str | ForwardRef)
+        kind, notes = _split(resolve_in(function, one.annotation) if is_text else one.annotation)
         if markers := [note for note in (*notes, one.default) if isinstance(note, params.Depends)]:
-            if (markers[-1].dependency or kind) is UNDEFINED:
+            marker = markers[-1]
+            dependency = marker.dependency or resolve_in(function, kind)  # `Depends()` means the type
+            if dependency is UNDEFINED or isinstance(dependency, ForwardRef):
                 raise InvalidInput(
                     f"The dependency of {one.name!r} in {name}() is not defined yet, or not at module level. "
                     f"Define it first, or write it as a default: {one.name}=Depends(...)"
                 )
-            found.append(Parameter(one.name, Parameter.KEYWORD_ONLY, default=markers[-1], annotation=kind))
+            kind = Any if marker.dependency else dependency
+            found.append(Parameter(one.name, Parameter.KEYWORD_ONLY, default=marker, annotation=kind))
     return Route(found, name) if found else None
 
 
 def _split(annotation: Any) -> tuple[Any, list[object]]:
     """The type and the notes of an `Annotated`, also behind `type` statements."""
     if is_alias(annotation):
-        try:
+        with suppress(NameError, AttributeError):  # it names something that is defined later
             return _split(annotation.__value__)
-        except NameError:  # a name that only a type checker sees
-            return annotation, []
     if get_origin(annotation) is not Annotated:
         return annotation, []
     inner, *outer_notes = get_args(annotation)

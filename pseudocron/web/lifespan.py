@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
+import queue
 from collections.abc import Iterator
 from contextlib import contextmanager
-from queue import SimpleQueue
 
 from pseudocron.model.errors import PseudoCronError
 from pseudocron.runner.executors import SharedLoop
@@ -96,11 +96,12 @@ def app_started(site: ServedSite) -> Iterator[None]:
         yield
         return
     shared, events = SharedLoop(), asyncio.Queue[Message]()
-    loop, replies = shared.get(), SimpleQueue[str]()  # what went wrong, or nothing
+    loop = shared.get()
+    replies: queue.SimpleQueue[str] = queue.SimpleQueue()  # what went wrong, or nothing
 
     async def send(message: Message) -> None:
-        failed = message["type"].endswith(".failed")
-        replies.put(message.get("message") or "It gave no reason" if failed else "")
+        reason = message.get("message", "").strip() or "It gave no reason"
+        replies.put(reason if message["type"].endswith(".failed") else "")
 
     async def serve() -> None:
         scope = {"type": "lifespan", "asgi": {"version": "3.0"}, "state": {}, _NO_SERVER: True}
@@ -112,7 +113,7 @@ def app_started(site: ServedSite) -> Iterator[None]:
 
     def ask(event: str) -> str:
         loop.call_soon_threadsafe(events.put_nowait, {"type": f"lifespan.{event}"})
-        return replies.get().strip()
+        return replies.get()
 
     _serving = asyncio.run_coroutine_threadsafe(serve(), loop)  # a loop holds its tasks only weakly
     try:

@@ -80,6 +80,8 @@ class Chains:
             call = partial(_inside, link, call)
         for link in reversed(self._on_loop):
             on_loop = partial(_inside_on_loop, link, on_loop)
+        if handler.is_async:
+            call = partial(_as_in_a_web_process, call, on_loop)
         return Chain(handler.policy, call, on_loop)
 
 
@@ -106,6 +108,15 @@ def _inside_async(link: Any, inner: _Call, attempt: RunningAttempt) -> None:
 
 def _move_to_loop(inner: _CallOnLoop, attempt: RunningAttempt) -> None:
     await_in_thread(attempt, inner(attempt))
+
+
+def _as_in_a_web_process(in_thread: _Call, on_loop: _CallOnLoop, attempt: RunningAttempt) -> None:
+    """If the site runs async jobs on a loop, one that has a thread, as in a job process, gets those links."""
+    site = attempt.site
+    if attempt.holder.loop and (site.loop or site.settings.async_jobs):
+        _move_to_loop(on_loop, attempt)
+    else:
+        in_thread(attempt)
 
 
 async def _inside_on_loop(link: Any, inner: _CallOnLoop, attempt: RunningAttempt) -> None:

@@ -66,6 +66,7 @@ class JobProcess:
         self._role = services.processes.role
         self._options = options
         self._current: RunningAttempt | None = None
+        self._main_jobs: set[Claim] = set()
         self._memory = _Memory()
         self._watchdog = os.getppid()
         self._started = 0
@@ -86,6 +87,7 @@ class JobProcess:
             signals.attempts_recorded.connect(self._report_outcomes, site)
         dispatcher = Dispatcher(self._services, self._lease, self._options, self._around_job)
         assert isinstance(dispatcher.executors.main, MainThreadExecutor)
+        self._main_jobs = dispatcher.executors.main.jobs
         dispatching = threading.Thread(target=self._dispatch, args=(dispatcher,), daemon=True)
         dispatching.start()
         threading.Thread(target=self._monitor, args=(dispatcher,), daemon=True).start()
@@ -113,7 +115,7 @@ class JobProcess:
         stack = ExitStack()
         if not self._role.stays:
             report(self._parent, started=1)
-        if threading.current_thread() is threading.main_thread():  # else it is a job that ours waits for
+        if attempt.claim in self._main_jobs:  # else it is a job that ours waits for
             self._current, self._started = attempt, self._started + 1
             if attempt.has_hard_limit:
                 self._deadlines[1] = attempt.began + attempt.time_limit / SECOND + KILL_AFTER

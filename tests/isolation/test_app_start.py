@@ -13,11 +13,12 @@ from tests.support.processes import job_processes, processes
 from tests.support.waiting import wait_for
 
 SHOP = """
-import asyncio, os, sys
+import asyncio, os, sys, threading
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from typing import Annotated
 from fastapi import Depends, FastAPI
-from pseudocron import PseudoCron, on, task
+from pseudocron import PseudoCron, around_job, on, task
 
 started = {"key": os.environ.pop("SHOP_KEY", None)}
 place = "process" if sys.argv[0].endswith("watchdog.py") else "command"
@@ -34,10 +35,18 @@ app = FastAPI(lifespan=lifespan)
 cron = PseudoCron(app)
 on("wp")(lambda: started.update(wp="loop" in started))
 
+wrapped_on = ContextVar("wrapped_on")
+
+@around_job
+def note_thread(job):
+    wrapped_on.set(threading.get_ident())
+    yield
+
 async def client():
     yield asyncio.get_running_loop() is started["loop"]
 
 def look(same_loop: Annotated[bool, Depends(client)]):
+    assert wrapped_on.get() == threading.get_ident()
     return [place, same_loop, started["wp"], started["key"]]
 
 async def alook(same_loop: Annotated[bool, Depends(client)]):

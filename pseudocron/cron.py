@@ -157,6 +157,7 @@ class PseudoCron(StoreMethods, Wrapper):
             test_broker=for_tests.test_broker,
         )
         runtime = AsgiRuntime(self, settings, quart or app)
+        runtime.starlette_app = _find_wrapped(app, is_starlette)
         self._take(runtime)
         return runtime
 

@@ -110,12 +110,15 @@ def add(
         )
     if not handler:
         warn_unhandled(runtime, hook, strict=True)
-    if not (spans := tracing.sending_spans(data, len(payloads))):
+    if not (spans := tracing.sending_spans(data, payloads)):
         return _store(runtime, data, policy, payloads, parents, options, messages)
     with ExitStack() as stack:
         for span in spans:
             stack.enter_context(span)
-        return _store(runtime, data, policy, payloads, parents, options, messages)
+        jobs = _store(runtime, data, policy, payloads, parents, options, messages)
+        for span in spans:
+            span.note_stored(jobs)
+        return jobs
 
 
 def _waits_for_request(runtime: Runtime, data: JobData, options: JobOptions) -> bool:

@@ -128,7 +128,8 @@ class Holder(Protocol):
     """What an attempt may ask of the runner that holds its job."""
 
     site: Site
-    loop: JobLoop | None  # without one, each async job gets a loop of its own
+    shared_loop: JobLoop  # for what is async around a sync job
+    loop: JobLoop | None  # the same, unless each async job gets a loop of its own
     is_job_process: bool
 
     @property
@@ -167,7 +168,7 @@ class RunningAttempt(msgspec.Struct, eq=False):
     # Only for a job that asks for them.
     job: Any = None  # its CurrentJob
     steps: Any = None  # its Steps
-    transactions: Any = None  # those that its SQLAlchemy sessions began in asyncio tasks
+    transactions: Any = None  # those that its SQLAlchemy sessions began in asyncio tasks, or around it
     log: LogBuffer | None = None
     progress: Progress | None = None
     synced_at: float = 0.0

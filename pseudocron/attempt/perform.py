@@ -82,7 +82,7 @@ def _store_start(attempt: RunningAttempt) -> bool:
 
 def _outcome(attempt: RunningAttempt, error: BaseException | None) -> Outcome:
     if attempt.forked:
-        _exit_child(error)
+        exit_child(error)
     steps: Steps | None = attempt.steps
     if steps:
         error = steps.real_ending(error)
@@ -195,7 +195,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
-def _exit_child(error: BaseException | None) -> NoReturn:
+def exit_child(error: BaseException | None) -> NoReturn:
     """A process that the job forked exits as a script would. Back in the runner, it would act as a second."""
     status = 1
     try:

@@ -5,7 +5,6 @@ This is imported only once the app has imported SQLAlchemy's ORM. Its listeners 
 
 import asyncio
 import re
-from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakSet, ref
@@ -14,6 +13,7 @@ from sqlalchemy import Connection, event
 from sqlalchemy.orm import Session, SessionTransaction
 
 from pseudocron.context import running
+from pseudocron.util.coroutines import in_loop
 
 # For SQL that is given as text: after any comments, a statement that writes, or a WITH that holds one.
 _WRITE = re.compile(
@@ -32,7 +32,7 @@ def has_uncommitted_writes() -> bool:
     references = _begun.get()
     if (attempt := running.get()) and attempt.transactions:
         # A task has a context of its own. What it has left open on ending belongs to the whole job.
-        references += tuple(reference for reference, task in attempt.transactions if task.done())
+        references += tuple(reference for reference, task in attempt.transactions if not task or task.done())
     transactions = filter(None, map(_if_open, references))
     return any(one in _written or _has_unflushed_changes(one.session) for one in transactions)
 
@@ -57,10 +57,11 @@ def _note_transaction(_session: Session, transaction: SessionTransaction) -> Non
     if transaction.parent or not (attempt := running.get()):
         return
     _begun.set((*filter(_if_open, _begun.get()), ref(transaction)))
-    with suppress(RuntimeError):  # no event loop runs here
-        if task := asyncio.current_task():
-            still_open = [pair for pair in attempt.transactions or () if _if_open(pair[0])]
-            attempt.transactions = [*still_open, (ref(transaction), task)]
+    task = asyncio.current_task() if in_loop() else None
+    # Before the handler, as in a dependency, this may be another thread. Its transaction is the whole job's.
+    if task or not attempt.callback:
+        still_open = [pair for pair in attempt.transactions or () if _if_open(pair[0])]
+        attempt.transactions = [*still_open, (ref(transaction), task)]
 
 
 @event.listens_for(Session, "after_begin")

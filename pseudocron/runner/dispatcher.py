@@ -8,7 +8,7 @@ from functools import partial
 from time import monotonic
 
 from pseudocron.attempt.chain import Chains, Link
-from pseudocron.attempt.claim import Claim, Edit, RunningAttempt
+from pseudocron.attempt.claim import Claim, Edit, JobLoop, RunningAttempt
 from pseudocron.attempt.perform import perform, perform_on_loop
 from pseudocron.jobs import outcomes, status
 from pseudocron.jobs.job import Job
@@ -56,8 +56,12 @@ class Dispatcher:
             self._run, self._run_awaited, self._run_on_loop, self.completer.add, self._advise_isolation
         )
         self.executors = Executors(site, options, services.shared_loop, work)
-        self.loop = self.executors.loop.loop if self.executors.loop else None
-        has_loop = self.loop is not None and options.threads > 0
+        on_loop, apps_loop = self.executors.loop, site.loop if options.shares_loop else None
+        self.shared_loop = (
+            on_loop.loop if on_loop else JobLoop(lambda: apps_loop or services.shared_loop.get())
+        )
+        self.loop = self.shared_loop if on_loop or options.shares_loop else None
+        has_loop = on_loop is not None and options.threads > 0
         self._planner = Planner(site, services.poller, options, lease, has_loop=has_loop)
         self._batch = BatchSize(options.threads)
         self._upkeep = Upkeep(site, options, lease, self.completer, self.executors, self._reporter)

@@ -15,20 +15,6 @@ from pseudocron.site.site import Site
 from pseudocron.stores.transaction import Transaction, transact
 
 
-def reserve(site: Site, keys: list[str], token: str, pool: str, seconds: float) -> str:
-    """Take the first free one of these keys, for a job process that is about to start."""
-
-    def change(transaction: Transaction) -> str:
-        transaction.load(keys)
-        if key := next((key for key in keys if not transaction.get(key)), ""):
-            now = site.now()
-            data = LeaseData(token, "process", socket.gethostname(), 0, now, 1, starting_in=pool)
-            transaction.put(key, lanes.RUNNERS, now + int(seconds * SECOND), to_body(data))
-        return key
-
-    return transact(site.store, change)
-
-
 class Lease:
     def __init__(self, site: Site, kind: str, threads: int, ttl: float, token: str = "") -> None:
         self._site = site
@@ -64,7 +50,7 @@ class Lease:
                 self._let_go()
 
     def adopt(self, key: str) -> None:
-        """Take over the lease that `reserve` made for us. `valid_until` stays 0 if it is not there."""
+        """Take over the lease that was reserved for us. `valid_until` stays 0 if it is not there."""
         self._key, self._data.started = key, self._site.now()
         if self._site.store.get([key]):
             self._let_go = self._site.store.hold(self.token)

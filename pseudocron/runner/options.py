@@ -33,6 +33,7 @@ class Options:
     is_job_process: bool = False  # jobs run on the main thread, where a signal can stop them
     server: Server | None = None
     loop: AbstractEventLoop | None = None  # for async jobs, from a caller who leaves it free
+    shares_loop: bool = False  # async jobs run on one loop even where each takes a thread
     stop_by: float = NEVER  # by time.monotonic: claim nothing after this
     give_up_at: float = NEVER  # hand back running jobs after this
     shutting_down: bool = False

@@ -3,10 +3,9 @@
 import logging
 from functools import partial
 
-from pseudocron.jobs import status
 from pseudocron.jobs.changes import change_jobs
 from pseudocron.jobs.outcomes import Outcome, finish, read_or_fail, timed_out
-from pseudocron.jobs.snapshot import LeaseData, Snapshot, is_dead, is_in_doubt, read_lease
+from pseudocron.jobs.snapshot import Snapshot, is_dead, is_in_doubt, read_lease
 from pseudocron.jobs.transitions import Change
 from pseudocron.model import lanes
 from pseudocron.model.errors import JobTimedOut
@@ -38,19 +37,14 @@ class Rescuer:
             self._rescue(token, keys.get(token), "")
         return bool(tokens or misdated)
 
-    def rescue_known_dead(self, key: str, token: str, ending: str, expected: bool = False) -> None:
+    def rescue_known_dead(self, key: str, token: str, ending: str) -> None:
         """For a job process that we have seen end, so that nobody waits for its lease to run out."""
-        self._rescue(token, key, ending, expected)
+        self._rescue(token, key, ending)
         self._site.notifier.notify()
 
-    def _rescue(self, token: str, key: str | None, ending: str, expected: bool = False) -> None:
+    def _rescue(self, token: str, key: str | None, ending: str) -> None:
         site = self._site
-        lease, jobs = change_jobs(site, partial(_take_back, site, token, key, ending))
-        if lease and lease.starting_in and not expected:
-            reason = (
-                f"A job process {ending or 'did not load the app in time'}. Set `app` to what loads the site"
-            )
-            status.note_no_process(site, reason, lease.starting_in)
+        jobs = change_jobs(site, partial(_take_back, site, token, key, ending))
         if not jobs:
             return
         cause = f"A job process {ending}" if ending else "A runner died or lost its lease"
@@ -95,7 +89,7 @@ def _touch(keys: list[str], transaction: Transaction) -> None:
 
 def _take_back(
     site: Site, token: str, key: str | None, ending: str, change: Change
-) -> tuple[LeaseData | None, list[tuple[Record, Outcome]]]:
+) -> list[tuple[Record, Outcome]]:
     """`ending` says how the runner died, if we saw it."""
     lease = None
     if key:
@@ -107,7 +101,7 @@ def _take_back(
             or lease.token != token
             or not (ending or is_dead(site, stored, change.now))
         ):
-            return None, []  # it has renewed or moved its lease, or another rescuer came first
+            return []  # it has renewed or moved its lease, or another rescuer came first
         change.delete(key)
     records = change.scan([lanes.RUNNING + token], 100_000)
     jobs = [(record, data) for record in records if (data := read_or_fail(change, record))]
@@ -130,4 +124,4 @@ def _take_back(
             )
             outcome.blamed = data is culprit
         taken.append((finish(change, record, outcome), outcome))
-    return lease, taken
+    return taken

@@ -5,6 +5,7 @@ import threading
 from contextlib import suppress
 from time import monotonic
 
+from pseudocron.attempt.chain import needs_loop
 from pseudocron.attempt.claim import Claim, RunningAttempt
 from pseudocron.jobs import status
 from pseudocron.jobs.job import Job
@@ -189,11 +190,7 @@ class Waits:
     def _refuse_deadlock(self, claim: Claim, awaited: Job, needed: Job) -> None:
         if needed.id == claim.id:
             raise Fail(f"It waits for the job {awaited.id}, which cannot end before it does")
-        if (
-            _blocks_loop(claim.attempt)
-            and needed.state in ("waiting", "running")
-            and registry.is_async(needed.hook)
-        ):
+        if _blocks_loop(claim.attempt) and needed.state in ("waiting", "running") and needs_loop(needed.hook):
             raise Fail(
                 f"It blocks the event loop to wait for the job {needed.id}, which needs that loop. "
                 "Use await job.await_(), or queue what follows with after="

@@ -83,6 +83,9 @@ class Site(ABC):
         self.location = ""  # the store's, as it was when checked
         self.loop: AbstractEventLoop | None = None  # an ASGI app's, while it runs
         self.served_in_place: object = None  # a FastAPI, Starlette or Quart app
+        self.starlette_app: object = None  # FastAPI is one too; it may be behind middleware
+        self.outer_app: object = None  # what a command was told to load, if that hides this site
+        self.lifespan_state: dict[str, object] = {}  # what an ASGI app's start-up left for its requests
         self.testable = bool(app)  # `testing` may become true
         self._store: Store | None = None
         self._remove_scratch: Callable[[], object] = lambda: None  # a temporary store's folder

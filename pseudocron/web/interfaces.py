@@ -39,6 +39,13 @@ def is_litestar(app: object) -> bool:
     return module is not None and isinstance(app, module.Litestar)
 
 
+def is_asgi(app: object) -> TypeGuard[ASGIApplication]:
+    try:
+        return interface_of(app) == "asgi"
+    except InvalidInput:
+        return False
+
+
 def interface_of(app: object) -> Literal["wsgi", "asgi"]:
     if not callable(app):
         raise InvalidInput(

@@ -125,12 +125,13 @@ class Trigger:
         if self._timer:
             self._timer.visit()
 
-    def fire_wp_once(self) -> None:
-        """Fire the `wp` action in this thread, on a host that has no background threads for it."""
+    def fire_wp_once(self) -> bool:
+        """Fire the `wp` action in this thread. False if it still waits for the store."""
         site = self._site
         if not self._wp_fired.locked() and self._can_fire_wp() and self._wp_fired.acquire(blocking=False):
             Context().run(self._fire_wp)
             site.notifier.add(lambda: site.hint.set(0), remote=False)
+        return self._wp_fired.locked()
 
     def _after(self, environ: WSGIEnvironment) -> None:
         site = self._site

@@ -134,12 +134,12 @@ class Runtime(ServedSite):
         links = tracing.links()  # outermost, so that what the others report belongs to the span
         if "sentry_sdk" in sys.modules:
             links += import_module("pseudocron.integrations.sentry").links(self.schedules)
-        if on_loop and self._uses_django and not self.testing:  # a test's jobs share the test's connection
+        if on_loop and self.uses_django and not self.testing:  # a test's jobs share the test's connection
             return [*links, django.async_job_context]
         return [*links, self._flask_context or self._in_job_context]
 
     @property
-    def _uses_django(self) -> bool:
+    def uses_django(self) -> bool:
         return "django.db" in sys.modules and not self._flask_context
 
     def _in_job_context(self, _attempt: RunningAttempt) -> AbstractContextManager[object]:
@@ -148,7 +148,7 @@ class Runtime(ServedSite):
     def job_context(self) -> AbstractContextManager[object]:
         if self._flask_context:
             return self._flask_context()
-        return django.JobContext(self.log) if self._uses_django else nullcontext()
+        return django.JobContext(self.log) if self.uses_django else nullcontext()
 
     def open_transaction(self) -> str:
         if self.store.locked_by_caller():
@@ -215,8 +215,8 @@ class AsgiRuntime(Runtime):
         return context.under_pytest or bool(self.quart and self.quart.testing)
 
     @property
-    def _uses_django(self) -> bool:
-        return not self.quart and super()._uses_django
+    def uses_django(self) -> bool:
+        return not self.quart and super().uses_django
 
     def job_context(self) -> AbstractContextManager[object]:
         return QuartContext(self, self.quart) if self.quart else super().job_context()

@@ -15,7 +15,7 @@ from pseudocron.api.async_sessions import enqueue_in_thread
 from pseudocron.args.arguments import Arguments
 from pseudocron.args.signatures import Signature
 from pseudocron.args.values import as_dict, encode
-from pseudocron.context import current_runtime
+from pseudocron.context import current_runtime, in_transactions_thread
 from pseudocron.jobs.job import Job
 from pseudocron.jobs.options import JobOptions, apply_options, hook_of, warn_unhandled
 from pseudocron.model.checks import check_name, to_datetime
@@ -161,8 +161,8 @@ class Task(Generic[Params, Returned]):
             self._options, lambda **session: self._with(session).enqueue_many(many_kwargs)
         )
 
-    aschedule = twin(schedule)
-    aunschedule = twin(unschedule)
+    aschedule = twin(schedule, in_transactions_thread)
+    aunschedule = twin(unschedule, in_transactions_thread)
 
     def _with(self, session: Any) -> "Task[Params, Returned]":
         return self.using(**session) if session else self

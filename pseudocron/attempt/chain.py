@@ -20,7 +20,13 @@ from pseudocron.args.values import decode
 from pseudocron.attempt.claim import Chain, RunningAttempt
 from pseudocron.attempt.current import current_job
 from pseudocron.attempt.failures import is_clean_exit
-from pseudocron.attempt.loops import ExplainCancellation, InThread, await_in_thread, wrap_thread
+from pseudocron.attempt.loops import (
+    ExplainCancellation,
+    InDjangosThread,
+    InThread,
+    await_in_thread,
+    wrap_thread,
+)
 from pseudocron.attempt.steps import steps_of
 from pseudocron.jobs.job import Job
 from pseudocron.site import signals
@@ -54,7 +60,7 @@ class Chains:
         leading = list(takewhile(lambda around: not around.is_async, arounds))
         inner += map(_link_of, leading)
         self._in_thread, self._from_first_async = in_thread + inner, arounds[len(leading) :]
-        self._on_loop = [*self._links(True), ExplainCancellation, *inner]
+        self._on_loop = [*self._links(True), ExplainCancellation, *map(_sync_on_loop, inner)]
         self._made_from, self._chains = made_from, {}
 
     def of(self, hook: str) -> Chain | None:
@@ -71,8 +77,9 @@ class Chains:
         call: _Call = partial(_call_with_dependencies if resolves else _call_handler, callbacks)
         on_loop: _CallOnLoop = partial(_await_with_dependencies if resolves else _await_handler, callbacks)
         for around in reversed(self._from_first_async):
-            call = partial(_inside_async if around.is_async else _inside, _link_of(around), call)
-            on_loop = partial(_inside_on_loop, _link_of(around), on_loop)
+            link = _link_of(around)
+            call = partial(_inside_async if around.is_async else _inside, link, call)
+            on_loop = partial(_inside_on_loop, link if around.is_async else _sync_on_loop(link), on_loop)
         if handler.is_async and (resolves or self._from_first_async):
             # In one task with what wraps it, so that a time-out or a cancellation there reaches it.
             call = partial(_move_to_loop, on_loop)
@@ -151,6 +158,11 @@ class _AnnounceStart:
 
 def _link_of(around: Around) -> Link:
     return lambda _attempt: around.enter(current_job())
+
+
+def _sync_on_loop(link: Any) -> Link:
+    """For a link that calls the app's sync code."""
+    return lambda attempt: InDjangosThread(link(attempt)) if attempt.site.uses_django else link(attempt)
 
 
 def _call_with_dependencies(callbacks: tuple[Callback, ...], attempt: RunningAttempt) -> None:

@@ -18,10 +18,12 @@ def mail_admins(_: object, job: Job, error: BaseException | None = None) -> None
     """
     if job.state != "failed" or handlers.is_logged_by_django(job):
         return
+    if error and _mailers(job_logger):
+        return  # they have had our line in the log
     info = (type(error), error, error.__traceback__) if error else None
     words = job.name, job.id, (job.error or "").partition("\n")[0][:200]
     record = job_logger.makeRecord(job_logger.name, logging.ERROR, __file__, 0, _MESSAGE, words, info)
-    for handler in _mailers(logging.getLogger("django.request")) - _mailers(job_logger):
+    for handler in _mailers(logging.getLogger("django.request")):
         if record.levelno >= handler.level:
             handler.handle(record)
 

@@ -43,8 +43,10 @@ class _OwnConnections:
 
     def __init__(self) -> None:
         self._pid = os.getpid()
-        self._connections = sys.modules["django.db"].connections.all()
-        for connection in self._connections:
+        self.used: list[Any] = []
+        connections = sys.modules["django.db"].connections
+        for alias in _shared_with_pages():
+            connection = connections[alias]
             given = connection.settings_dict
             if given["OPTIONS"].get("pool"):
                 # Jobs hold a connection for long, and Django's pool has four. So each thread keeps its own.
@@ -56,18 +58,24 @@ class _OwnConnections:
     def __del__(self) -> None:
         """Django would leave a lasting connection open until the garbage collector found it."""
         if self._pid == os.getpid():  # a fork drops the other threads, whose connections are the parent's
-            for connection in self._connections:
+            for connection in self.used:
                 connection.inc_thread_sharing()  # under gevent, another greenlet may get here
                 with suppress(Exception):
                     connection.close()
 
 
-def _shares_with_pages(database: dict[str, Any]) -> bool:
-    return bool(database["OPTIONS"].get("pool")) or django_sqlite.is_needed(database)
+def _shared_with_pages() -> list[str]:
+    """The aliases of the databases where a job would take a connection or a lock that a page needs."""
+    databases = sys.modules["django.db"].connections.settings if _is_configured() else {}
+    return [
+        alias
+        for alias, one in databases.items()
+        if one["OPTIONS"].get("pool") or django_sqlite.is_needed(one)
+    ]
 
 
 def _take_thread() -> None:
-    if _is_configured() and not hasattr(_thread, "connections"):
+    if not hasattr(_thread, "connections"):
         _thread.connections = _OwnConnections()
 
 
@@ -81,13 +89,15 @@ class JobContext:
         # An inline run is in the thread of a request or a test, whose connections are not ours to change.
         if threading.current_thread().name.startswith("pseudocron-") or context.in_job_process:
             _take_thread()
-        self._drop_connections()
+        self._drop_old(_connections())
 
     def __exit__(self, *_: object) -> None:
-        self._drop_connections()
+        self._drop_old(used := _connections())
+        if own := getattr(_thread, "connections", None):
+            own.used = used
 
-    def _drop_connections(self) -> None:
-        for connection in _connections():
+    def _drop_old(self, connections: list[Any]) -> None:
+        for connection in connections:
             if connection.connection is None or connection.in_atomic_block:  # as in a TestCase that drains
                 continue
             try:
@@ -102,12 +112,13 @@ async def async_job_context(attempt: RunningAttempt) -> AsyncIterator[None]:
 
     Otherwise all jobs would take turns on one connection, which nothing renews once it has broken.
     """
-    asgiref, connections = import_module("asgiref.sync"), import_module("django.db").connections
+    asgiref, connections = import_module("asgiref.sync"), sys.modules["django.db"].connections
     async with asgiref.ThreadSensitiveContext():
-        if _is_configured() and any(map(_shares_with_pages, connections.settings.values())):
+        if _shared_with_pages():
             await asgiref.sync_to_async(_take_thread)()
         try:
             yield
         finally:
-            guard = asgiref.sync_to_async(attempt.site.log.guard)
-            await guard("close a job's connections", connections.close_all)
+            if _is_configured():
+                guard = asgiref.sync_to_async(attempt.site.log.guard)
+                await guard("close a job's connections", connections.close_all)

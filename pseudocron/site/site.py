@@ -127,6 +127,11 @@ class Site(ABC):
         return work(self.store)
 
     @property
+    @abstractmethod
+    def uses_django(self) -> bool:
+        """Whether jobs get what Django's ORM needs."""
+
+    @property
     def testing(self) -> bool:
         return bool(self.app and self.app.config["TESTING"])
 

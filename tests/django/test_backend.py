@@ -156,7 +156,7 @@ TESTS = """
         result.refresh()
         assert (result.status, result.attempts) == ("FAILED", 1) and cause in result.errors[0].traceback
 
-    def test_async(transactional_db, cron_harness):
+    def test_async(db, cron_harness):
         Order.objects.create()
         result = async_to_sync(count.aenqueue)()
         cron_harness.drain(raise_errors=True)

@@ -160,3 +160,58 @@ def test_a_store_elsewhere_is_written_at_the_commit(site, postgres, networked_ad
             assert waiting() == []
         assert waiting() == [1]
     """)
+
+
+def test_every_write_but_a_lock_follows_the_transaction_which_sees_it_at_once(site, database):
+    site.script(f"""{PREPARE}
+        import time
+        from concurrent.futures import ThreadPoolExecutor
+        from asgiref.sync import async_to_sync
+        import pseudocron as pc
+
+        when = int(time.time()) + 5000
+        cancelled, deleted, sent = (ship.using(delay=60).enqueue(n) for n in range(3))
+        pc.update_option("old", 1)
+        pc.schedule_single_event(when, "old")
+        ship.schedule("hourly", key="old", kwargs={{"order_id": 1}})
+
+        def write():
+            assert pc.add_option("new", 1) and not pc.add_option("new", 2) and pc.delete_option("old")
+            async_to_sync(pc.aset_transient)("new", 1, 60)
+            assert pc.schedule_single_event(when, "new") and not pc.schedule_single_event(when + 1, "new")
+            assert pc.unschedule_hook("old") == 1
+            ship.schedule("hourly", key="new", kwargs={{"order_id": 1}})
+            assert ship.unschedule("old") and pc.pause(queue="other") and not pc.pause(queue="other")
+            assert cancelled.cancel().state == ship.enqueue(9).cancel().state == "cancelled"
+            deleted.delete()
+            sent.send("paid")
+
+        def own_view():
+            options = pc.get_option("old"), pc.get_option("new"), pc.get_transient("new")
+            return *options, pc.next_scheduled("old"), pc.next_scheduled("new")
+
+        def others_view():
+            store = context.current_runtime().store
+            records = store.scan([lane for lane in store.lanes("") if lane != "expiring"], 100)
+            return {{one.key: one.rev for one in records}}, ThreadPoolExecutor().submit(own_view).result()
+
+        before, after = others_view(), (None, 1, 1, None, when)
+        with pytest.raises(ZeroDivisionError), transaction.atomic():
+            write()
+            assert pc.acquire_lock("lock") and own_view() == after and others_view() == before
+            1 / 0
+        assert others_view() == before and not pc.acquire_lock("lock")
+
+        with transaction.atomic():
+            pc.update_option("kept", 1)
+            with pytest.raises(ZeroDivisionError), transaction.atomic():
+                pc.update_option("kept", 2)
+                write()
+                1 / 0
+            assert pc.get_option("kept") == 1 and own_view() == before[1]
+            write()
+        assert others_view()[1] == after and pc.get_option("kept") == 1 and pc.resume(queue="other")
+        assert waiting() == [2] and sent.refresh().data.messages == 1 and pc.get_job(deleted.id) is None
+        assert len(find_jobs(state="cancelled")) == 2
+        assert ship.unschedule("new") and not ship.unschedule("old")
+    """)

@@ -195,8 +195,8 @@ class Mysql(ServerDialect):
 
     def _check_locks(self, cursor: Cursor, keys: list[str]) -> None:
         """Raises at once if a row is locked. It costs a round trip, so is used only after a lock was met."""
-        for some in _lists(keys):
-            one_row(cursor, f"SELECT COUNT(*) FROM {self._by_key} WHERE `key` {some} FOR UPDATE NOWAIT")
+        for some in _lists(keys):  # for the keys alone, the server may walk and lock the whole index
+            one_row(cursor, f"SELECT rev FROM {self._by_key} WHERE `key` {some} FOR UPDATE NOWAIT")
 
     def insert_one(self, cursor: Cursor, record: Record, rev: int) -> bool:
         # Two inserts of a key that was just deleted can deadlock, which `write` handles.

@@ -30,7 +30,7 @@ _RETRY = 0.5  # seconds
 _IDLE = 5.0  # seconds without work after which the thread ends
 
 
-class Request(msgspec.Struct, eq=False):
+class Request(msgspec.Struct, eq=False, gc=False):
     """A Struct, since one is made for every request, and this kind is the quickest to make."""
 
     site: Site
@@ -94,8 +94,11 @@ class Releaser:
         behind_others = job.lane.startswith((lanes.HELD, lanes.BLOCKED))
         with self._lock:
             others = self._waiting.pop(serving.get(), {}) if behind_others else {}
-        if others or read_job(job.body).request_until:
-            self._release_soon([*others.values(), job])
+        with suppress(msgspec.DecodeError):  # a runner will fail it as damaged
+            if read_job(job.body).request_until:
+                others[job.key] = job
+        if others:
+            self._release_soon(others.values())
 
     def release_now(self) -> None:
         """For a caller that is about to run jobs: release its own, and those whose reply has begun."""

@@ -58,7 +58,7 @@ def install(app: Any, site: ServedSite) -> None:
     app.build_middleware_stack = build_with_ours
 
 
-class _Request(Request):
+class _Request(Request, gc=True):
     """Watches the reply, since an app that streams or serves a WebSocket may not return for hours."""
 
     send_to_server: Any = None

@@ -36,37 +36,32 @@ class ServedSite(Site):
 
 
 def wrap(app: WSGIApplication, site: ServedSite) -> WSGIApplication:
-    hint = site.hint
+    hint, enter, leave = site.hint, serving.set, serving.reset
 
-    # Every request runs this, so it is a closure: local names are faster than attributes.
+    # Every request runs this, so it is one closure: local names are faster than attributes and calls.
     def middleware(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        if monotonic() < hint.at and PREFIX not in environ.get("PATH_INFO", ""):
-            return serve(environ, start_response)
-        return attend(environ, start_response)
-
-    def serve(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        token = serving.set(request := Request(site))
+        serve, afterwards = app, None
+        if monotonic() >= hint.at or PREFIX in environ.get("PATH_INFO", ""):
+            path = environ.get("PATH_INFO", "")
+            if starts_run(path, TOKEN_KEY in environ):
+                reply = _answer_run_or_ping(site, environ, start_response, ping=path == PING_PATH)
+                return [] if environ["REQUEST_METHOD"] == "HEAD" else reply
+            afterwards = visit(site, environ) if monotonic() >= hint.at else None
+            serve = site.dashboard if is_under_prefix(path) else app
+        token = enter(request := Request(site))
         try:
-            response = app(environ, start_response)
+            response = serve(environ, start_response)
         except BaseException:
             request.end()
             raise
         finally:
-            serving.reset(token)
+            leave(token)
         if request.releasers:
-            return _end_with(response, request)
-        request.ended = True
-        if request.releasers:  # a thread that the view started has queued a job just now
-            request.end()
-        return response
-
-    def attend(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        path = environ.get("PATH_INFO", "")
-        if starts_run(path, TOKEN_KEY in environ):
-            reply = _answer_run_or_ping(site, environ, start_response, ping=path == PING_PATH)
-            return [] if environ["REQUEST_METHOD"] == "HEAD" else reply
-        afterwards = visit(site, environ) if monotonic() >= hint.at else None
-        response = (site.dashboard if is_under_prefix(path) else serve)(environ, start_response)
+            response = _end_with(response, request)
+        else:
+            request.ended = True
+            if request.releasers:  # a thread that the view started has queued a job just now
+                request.end()
         return _Then(response, afterwards) if afterwards else response
 
     return middleware

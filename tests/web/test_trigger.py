@@ -69,7 +69,7 @@ def test_an_idle_request_only_reads_the_clock(sqlite_address):
     sys.setprofile(lambda frame, event, what: calls.append((event, frame.f_code.co_name, what)))
     cron(environ, None)
     sys.setprofile(None)
-    assert [name for event, name, _ in calls if event == "call"] == ["middleware", "serve", "<lambda>"]
+    assert [name for event, name, _ in calls if event == "call"] == ["middleware", "<lambda>"]
     assert [what.__name__ for event, _, what in calls if event == "c_call"] == [
         "monotonic",
         "get",

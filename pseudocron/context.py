@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pseudocron.model.errors import NoInstance
@@ -41,14 +40,13 @@ def django_apps() -> Any:
     return apps if apps is not None and apps.apps_ready else None
 
 
-def in_transactions_thread(call: Callable[[], Result]) -> Awaitable[Result]:
-    """`in_thread`, for a call that follows the app's transaction."""
-    if django_project:
-        # Django keeps a transaction in one thread, and this is how its own async calls get there.
-        return import_module("asgiref.sync").sync_to_async(lambda: call())()  # type: ignore[no-any-return]
-    from pseudocron.util.coroutines import in_thread  # our pytest plugin must not load asyncio
+def in_transactions_thread(call: Callable[[], Result], *, may_wait: bool = False) -> Awaitable[Result]:
+    """Make a call that follows the app's transaction in a thread. `may_wait`: for other such calls."""
+    from pseudocron.util import coroutines  # our pytest plugin must not load asyncio
 
-    return in_thread(call)
+    if django_project:
+        return coroutines.in_djangos_thread(call)
+    return coroutines.in_own_thread(call) if may_wait else coroutines.in_thread(call)
 
 
 def register(runtime: "Runtime") -> None:

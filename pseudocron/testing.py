@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Mapping
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from pseudocron.api.eager import runner_for_test
@@ -13,7 +14,7 @@ from pseudocron.args.arguments import POSITIONAL
 from pseudocron.args.classes import signature_of
 from pseudocron.args.values import decode, encode
 from pseudocron.attempt.claim import Claim
-from pseudocron.context import EXTENSION, current_runtime
+from pseudocron.context import EXTENSION, current_runtime, in_transactions_thread
 from pseudocron.cron import PseudoCron
 from pseudocron.jobs import search
 from pseudocron.jobs.job import Job
@@ -23,7 +24,7 @@ from pseudocron.model.record import SECOND
 from pseudocron.runtime import Runtime, runtime_of
 from pseudocron.site import signals
 from pseudocron.site.registry import HOOK_LIMIT, registry
-from pseudocron.util.coroutines import in_own_thread, twin
+from pseudocron.util.coroutines import twin
 from pseudocron.web.interfaces import ASGIApplication, is_flask
 
 if TYPE_CHECKING:
@@ -176,8 +177,8 @@ class Harness:
         return attempts
 
     # For an async test, on whose loop async jobs then run.
-    adrain = twin(drain, in_own_thread)
-    aadvance = twin(advance, in_own_thread)
+    adrain = twin(drain, partial(in_transactions_thread, may_wait=True))
+    aadvance = twin(advance, partial(in_transactions_thread, may_wait=True))
 
     def enqueued(self, name: Named | None = None, args: object = _ANY, **attributes: object) -> list[Job]:
         """The waiting jobs, oldest first, that have this name, these args and these attributes.

@@ -77,8 +77,8 @@ async def _connection(session: Any) -> object:
         return session.sync_session  # the store then refuses it, with its usual message
     except DBAPIError as error:
         raise StoreError(f"The session cannot reach its database: {error.orig}") from None
-    dialect = connection.dialect
-    return DriverConnection(dialect.name, _Connection(connection), dialect.loaded_dbapi.Error)
+    dialect, driver = connection.dialect, _Connection(connection)
+    return DriverConnection(dialect.name, driver, dialect.loaded_dbapi.Error, driver.invalidate)
 
 
 class _Connection:
@@ -96,6 +96,9 @@ class _Connection:
 
     def cursor(self) -> "_Cursor":
         return _Cursor(self)
+
+    def invalidate(self) -> None:
+        asyncio.run_coroutine_threadsafe(self._connection.invalidate(), self._loop).result()
 
     def execute(self, statement: str, *values: Any) -> tuple[list[Any], int]:
         """The statement's rows, and how many it changed."""

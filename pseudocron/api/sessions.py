@@ -25,7 +25,7 @@ _PENDING = "pseudocron.pending"
 class Pending(Protocol):
     """What is to happen once a transaction commits."""
 
-    # The key of each job that will be added: itself, or that of the job that held its unique key.
+    # During the commit: for the key that an enqueue gave, that of the job which it has turned out to be.
     promised: dict[str, str]
 
     @property
@@ -76,7 +76,7 @@ def insert_within(
 ) -> list[Job]:
     session = _session(given, "session")
     if runtime.has_temporary_store or (runtime.testing and _is_in_memory(session)):
-        return insert_as_if_within(runtime, _pending(session), data, drafts, parents)
+        return insert_at_commit(runtime, _pending(session), data, drafts, parents, as_joined=True)
     joined = given.connection if isinstance(given, AsyncSessionInThread) else session
     with runtime.store.join(joined) as store:
         return insert_joined(runtime, store, _pending(session), data, drafts, parents)
@@ -103,17 +103,6 @@ def _is_in_memory(session: Any) -> bool:
         return False
 
 
-def insert_as_if_within(
-    runtime: Runtime, pending: Pending, data: JobData, drafts: list[Record], parents: list[str]
-) -> list[Job]:
-    """A test's store cannot be in the session's database. Give the same answer now, and insert on commit."""
-    mark = pending.unwritten.mark
-    stored, _ = enqueue.insert(cast(Store, Preview(runtime.store, pending.unwritten)), data, drafts, parents)
-    if pending.unwritten.mark > mark:  # a duplicate writes nothing, unless it is debounced
-        _defer(runtime, pending, data, drafts, parents)
-    return _as_jobs(runtime, stored, drafts)
-
-
 def insert_after(
     runtime: Runtime, given: object, data: JobData, drafts: list[Record], parents: list[str]
 ) -> list[Job]:
@@ -131,30 +120,34 @@ def _as_jobs(runtime: Runtime, stored: list[Record], drafts: list[Record]) -> li
 
 
 def insert_at_commit(
-    runtime: Runtime, pending: Pending, data: JobData, drafts: list[Record], parents: list[str]
+    runtime: Runtime,
+    pending: Pending,
+    data: JobData,
+    drafts: list[Record],
+    parents: list[str],
+    *,
+    as_joined: bool = False,
 ) -> list[Job]:
-    """The jobs have their ids at once, unless a unique key turns out to be held."""
-    enqueue.check_parents(runtime.store, [key for key in parents if key not in pending.promised])
-    pending.unwritten.add(drafts)
-    return _defer(runtime, pending, data, drafts, parents)
+    """Returns the jobs that an enqueue would give now. The commit makes the enqueue, and updates them.
 
-
-def _defer(
-    runtime: Runtime, pending: Pending, data: JobData, drafts: list[Record], parents: list[str]
-) -> list[Job]:
-    promised = pending.promised
-    promised.update((record.key, record.key) for record in drafts)
-    jobs = [Job(runtime, record) for record in drafts]
+    `as_joined`: the store is a test's, and stands for one in the transaction's database.
+    """
+    unwritten, promised = pending.unwritten, pending.promised
+    mark = unwritten.mark
+    expected, _ = enqueue.insert(cast(Store, Preview(runtime.store, unwritten)), data, drafts, parents)
+    jobs = _as_jobs(runtime, expected, drafts)
 
     def insert() -> None:
         awaited = list(dict.fromkeys(promised.get(key, key) for key in parents))
         stored, cancelled = enqueue.insert(runtime.store, data, drafts, awaited)
-        for job, record in zip(jobs, stored, strict=True):
+        for job, draft, record in zip(jobs, drafts, stored, strict=True):
             promised[job.record.key] = record.key
-            Job.__init__(job, runtime, record, record.key != job.record.key)
+            Job.__init__(job, runtime, record, record.key != draft.key)
         _announce(runtime, data, jobs, cancelled)
 
-    pending.add(insert)
+    # A job that holds the unique key now may end before the commit, so a duplicate too is tried again.
+    if unwritten.mark > mark or not as_joined:
+        pending.add(insert)
     return jobs
 
 

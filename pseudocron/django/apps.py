@@ -1,5 +1,7 @@
 """What `django.setup()` does for pseudocron. It opens no store and starts no thread."""
 
+from importlib import import_module
+
 from django.apps import AppConfig
 from django.core.checks import register
 from django.utils.module_loading import autodiscover_modules
@@ -25,4 +27,7 @@ class PseudoCronConfig(AppConfig):
 
     def ready(self) -> None:
         autodiscover_modules("tasks")
+        if discovery.queues_mail():
+            # Not at the first mail, or web workers would differ in their tasks, as during a deploy.
+            import_module(f"{APP}.mail.delivery")
         register(checks.check_project, "pseudocron")

@@ -13,7 +13,7 @@ from django.conf import settings
 from django.utils.module_loading import import_string
 
 from pseudocron import context
-from pseudocron.django import MAIL_TASK
+from pseudocron.django import APP, MAIL_TASK
 from pseudocron.log import Log
 from pseudocron.model.job import TASK_PREFIX
 from pseudocron.site.registry import Handler, Naming, registry
@@ -63,6 +63,14 @@ def import_site() -> None:
         import_string(settings.WSGI_APPLICATION)  # a project with only the line in wsgi.py
     if urls := getattr(settings, "ROOT_URLCONF", ""):
         import_module(urls)  # and with it the views
+
+
+def queues_mail() -> bool:
+    mailers = getattr(settings, "MAILERS", None)  # from Django 6.1
+    paths = [one.get("BACKEND") for one in mailers.values()] if mailers else []
+    if not mailers and settings.is_overridden("EMAIL_BACKEND"):
+        paths = [settings.EMAIL_BACKEND]
+    return f"{APP}.EmailBackend" in paths
 
 
 def task_library_name() -> str:

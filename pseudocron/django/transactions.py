@@ -12,6 +12,7 @@ import logging
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from django.core.signals import request_finished
@@ -42,7 +43,9 @@ def insert(
     if not drafts or not (pending := _pending(runtime)):
         return None
     if runtime.testing and in_database:
-        return pending.note(sessions.insert_as_if_within(runtime, pending, data, drafts, parents))
+        return pending.note(
+            sessions.insert_at_commit(runtime, pending, data, drafts, parents, as_joined=True)
+        )
     with ExitStack() as stack:
         if store := pending.join(stack):
             return pending.note(sessions.insert_joined(runtime, store, pending, data, drafts, parents))
@@ -159,7 +162,10 @@ class _Pending:
         if len(self._opened) > 1 or self._runtime.testing:
             return None
         [connection] = self._opened
-        lent: Any = DriverConnection(connection.vendor, connection.connection, connection.Database.Error)
+        abandon = partial(connection.set_rollback, True)
+        lent: Any = DriverConnection(
+            connection.vendor, connection.connection, connection.Database.Error, abandon
+        )
         try:
             store = stack.enter_context(self._runtime.store.join(lent))
         except InvalidInput:  # the store is elsewhere

@@ -16,7 +16,6 @@ from pseudocron.model.job import KEY, JobData
 from pseudocron.model.policy import Policy
 from pseudocron.model.record import Record, new_id, to_body
 from pseudocron.stores.protocol import Store
-from pseudocron.stores.transaction import Transaction
 
 _FIRST_REV = 1  # a new id collides with nothing, so any revision will do
 
@@ -99,10 +98,6 @@ def insert(
         return stage(change, data, drafts, parents)
 
     return commit_change(store, lambda: data.created, work)
-
-
-def check_parents(store: Store, parents: Sequence[str]) -> None:
-    dependencies.succeeded(Transaction(store), parents)
 
 
 def stage(change: Change, data: JobData, drafts: list[Record], parents: Sequence[str] = ()) -> list[Record]:

@@ -12,7 +12,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar, copy_context
-from typing import Any, ParamSpec, TypeVar
+from importlib import import_module
+from typing import Any, ParamSpec, TypeVar, cast
 
 from pseudocron.util.per_process import PerProcess
 
@@ -93,6 +94,15 @@ def in_own_thread(call: Callable[[], Result]) -> "asyncio.Future[Result]":
         return _submit(pool, call)
     finally:
         pool.shutdown(wait=False)
+
+
+async def in_djangos_thread(call: Callable[[], Result]) -> Result:
+    """Django keeps a transaction in one thread, and this is how its own async calls get there."""
+    token = _awaiting.set(asyncio.current_task())
+    try:
+        return cast(Result, await import_module("asgiref.sync").sync_to_async(lambda: call())())
+    finally:
+        _awaiting.reset(token)
 
 
 async def uninterrupted(future: "asyncio.Future[Result]") -> Result:

@@ -266,8 +266,9 @@ def test_the_how_to_for_django_tenants(site, database):
         PSEUDOCRON = {"threads": 1}
     """)
     site.script(f"""{RUN}
-        import time
-        from asgiref.sync import sync_to_async
+        import time, pytest
+        from asgiref.sync import async_to_sync, sync_to_async
+        from django.core.exceptions import SynchronousOnlyOperation
         from django_tenants.utils import schema_context
         from blog.tasks import queue_reindex, reindex
 
@@ -293,4 +294,46 @@ def test_the_how_to_for_django_tenants(site, database):
             run()
             assert sorted(seen) == ["acme", "acme", "globex", "globex", "public"], (run, seen)
         assert not pc.find_jobs(state=["waiting", "failed"])
+
+        async def async_view():
+            with pytest.raises(SynchronousOnlyOperation):
+                queue_reindex()
+            assert (await plain.aenqueue()).meta == {{"schema": "acme"}}
+
+        with schema_context("acme"):
+            async_to_sync(async_view)()
+    """)
+
+
+def test_an_async_test_drains_inside_its_own_transaction_and_on_its_own_loop(site):
+    site.write(
+        "shop/tests.py",
+        """
+        import asyncio
+        from django.test import TestCase
+        from pseudocron import task
+        from pseudocron.testing import Harness
+        from shop.models import Order
+        from shop.tasks import ship
+
+        @task
+        async def count():
+            return [await Order.objects.filter(state="shipped").acount(), id(asyncio.get_running_loop())]
+
+        class Async(TestCase):
+            async def test_drain(self):
+                await ship.aenqueue((await Order.objects.acreate()).id)
+                job = await count.aenqueue()
+                await Harness().adrain(raise_errors=True)
+                assert (await job.arefresh()).result == [1, id(asyncio.get_running_loop())]
+        """,
+    )
+    assert "Ran 1 test" in site.manage("test")
+
+
+def test_every_process_knows_the_mail_task_before_its_first_mail(site):
+    site.configure("EMAIL_BACKEND = 'pseudocron.django.EmailBackend'")
+    site.script("""
+        from pseudocron.site.registry import registry
+        assert "my_execute_task_pseudocron.send_mail" in registry.handlers
     """)

@@ -215,3 +215,43 @@ def test_every_write_but_a_lock_follows_the_transaction_which_sees_it_at_once(si
         assert len(find_jobs(state="cancelled")) == 2
         assert ship.unschedule("new") and not ship.unschedule("old")
     """)
+
+
+@joined_or_not
+def test_a_duplicate_has_its_holders_id_at_once(site, database):
+    site.script(f"""{PREPARE}
+        holder = ship.using(unique="held").enqueue(1)
+        with transaction.atomic():
+            jobs = [ship.using(unique=key).enqueue(2) for key in ("held", "new", "new")]
+            ids = [job.id for job in jobs]
+            assert [job.duplicate for job in jobs] == [True, False, True]
+        assert ids == [job.refresh().id for job in jobs] == [holder.id, ids[1], ids[1]]
+    """)
+
+
+@pytest.mark.parametrize("database", ["mysql"], indirect=True)
+def test_a_deadlock_that_is_caught_does_not_commit_the_rest_of_the_block(site, database):
+    site.script(f"""{PREPARE}
+        import threading
+        from concurrent.futures import ThreadPoolExecutor
+        from pseudocron import StoreError, update_option
+
+        waiting()
+        both_have_one = threading.Barrier(2)
+
+        def take(first, second):
+            with transaction.atomic():
+                Order.objects.create(state=first)
+                update_option(first, first)
+                both_have_one.wait(20)
+                try:
+                    update_option(second, first)
+                except StoreError:
+                    pass
+                Order.objects.create(state=first)
+
+        with ThreadPoolExecutor() as pool:
+            errors = [one.exception() for one in (pool.submit(take, *"ab"), pool.submit(take, *"ba"))]
+        assert {{type(error) for error in errors}} == {{type(None), transaction.TransactionManagementError}}
+        assert sorted(order.state for order in Order.objects.all()) in (["a", "a"], ["b", "b"])
+    """)

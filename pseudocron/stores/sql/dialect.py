@@ -98,6 +98,10 @@ class Dialect(ABC):
     def is_deadlock(self, error: Exception) -> bool:
         return False
 
+    def has_rolled_back(self, error: Exception) -> bool:
+        """Whether the server has ended the whole transaction, and lets the next statement begin another."""
+        return False
+
     def is_lock_timeout(self, error: Exception) -> bool:
         return False
 

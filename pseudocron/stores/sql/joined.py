@@ -25,6 +25,7 @@ class DriverConnection(NamedTuple):
     dialect: str
     driver: Any
     error: type[Exception]
+    abandon: Callable[[], None]  # tells its owner that the server has rolled the transaction back
 
 
 @contextmanager
@@ -37,7 +38,7 @@ def join(store: SqlStore, session: "Session", admit: Callable[[Cursor], bool]) -
     if store.dialect.in_autocommit(driver):
         raise InvalidInput("session= needs a transaction to join, and this session is in autocommit mode")
     with closing(driver.cursor()) as cursor:
-        view = JoinedStore(store, cursor, connection.error)
+        view = JoinedStore(store, cursor, connection)
         if not view.run(admit):
             raise _elsewhere(store)
         yield view
@@ -54,8 +55,8 @@ def _connection_of(session: "Session") -> DriverConnection | None:
         return None
     except sa.exc.DBAPIError as error:
         raise StoreError(f"The session cannot reach its database: {error.orig}") from None
-    dialect = connection.dialect
-    return DriverConnection(dialect.name, connection.connection.dbapi_connection, dialect.loaded_dbapi.Error)
+    dialect, driver = connection.dialect, connection.connection.dbapi_connection
+    return DriverConnection(dialect.name, driver, dialect.loaded_dbapi.Error, connection.invalidate)
 
 
 def _elsewhere(store: Store) -> InvalidInput:
@@ -66,19 +67,21 @@ def _elsewhere(store: Store) -> InvalidInput:
 
 
 class JoinedStore(SqlStore):
-    def __init__(self, store: SqlStore, cursor: Cursor, driver_error: type[Exception]) -> None:
+    def __init__(self, store: SqlStore, cursor: Cursor, connection: DriverConnection) -> None:
         super().__init__(store.location, store.dialect.for_session(), self.run, self.run)
         self._store = store
         self._cursor = cursor
-        self._driver_error = driver_error
+        self._driver_error, self._abandon = connection.error, connection.abandon
 
     def run(self, work: Callable[..., T], /, *args: Any) -> T:
         try:
             return work(self._cursor, *args)
         except self._driver_error as error:
             cause = self.dialect.describe(error)
+            if self.dialect.has_rolled_back(error):
+                self._abandon()  # or a caller that catches our error would commit only what it does next
         # Never ConnectionLost: the transaction went with the connection, so a retry cannot help.
-        raise StoreError(f"The store at {self.location} failed inside the session's transaction: {cause}")
+        raise StoreError(f"The store at {self.location} failed inside your transaction: {cause}")
 
     def get(self, keys: Sequence[str], *, payloads: bool = True) -> dict[str, Record]:
         """Read inside the caller's transaction, and past its snapshot if that proves to be out of date.

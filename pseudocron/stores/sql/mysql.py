@@ -236,6 +236,9 @@ class Mysql(ServerDialect):
     def is_deadlock(self, error: Exception) -> bool:
         return _code(error) == DEADLOCK
 
+    def has_rolled_back(self, error: Exception) -> bool:
+        return self.is_deadlock(error)
+
     def is_lock_timeout(self, error: Exception) -> bool:
         return _code(error) in (LOCK_TIMEOUT, LOCKED_NOWAIT)
 

@@ -1,0 +1,287 @@
+"""Celery's result backend, on the store."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any
+
+from celery import exceptions, states
+from celery.app import backends
+from celery.backends.base import BaseBackend
+from celery.result import ResultSet, result_from_tuple
+from kombu.exceptions import EncodeError
+
+from pseudocron.args.values import MAX_BYTES, TOO_BIG
+from pseudocron.celery import chords, delivery, records
+from pseudocron.celery.records import Entry, key_of
+from pseudocron.context import current_runtime
+from pseudocron.jobs.job import Job
+from pseudocron.model.errors import JobNotFound
+from pseudocron.model.record import FOREVER, SECOND, Record
+
+Meta = dict[str, Any]
+
+_OWN_TABLE = "django-db"
+_LONGEST_PAUSE = 0.25  # seconds
+
+
+class Backend(BaseBackend):
+    supports_native_join = True
+    supports_result_compression = True
+
+    def __init__(self, app: Any, **options: Any) -> None:
+        super().__init__(app, **options)
+        self.lifetime = int(self.expires * SECOND) if self.expires else FOREVER
+        self._was_configured = bool(app.conf.result_backend)
+        # Without it, beat runs `cleanup` each night.
+        self.supports_autoexpire = app.conf.result_backend != _OWN_TABLE
+
+    def as_uri(self, include_password: bool = False) -> str:
+        return "pseudocron://"
+
+    @cached_property
+    def _table(self) -> Any:
+        """The backend of django-celery-results, if the app had that. Its admin and code read those rows."""
+        return (
+            None if self.supports_autoexpire else backends.by_name(_OWN_TABLE, self.app.loader)(app=self.app)
+        )
+
+    def cleanup(self) -> None:
+        if self._table:
+            self._table.cleanup()
+
+    # Writing. Celery calls one of the first three once a task's function has ended.
+
+    def mark_as_done(self, task_id: str, *args: Any, **options: Any) -> None:
+        _note_end(task_id)
+        super().mark_as_done(task_id, *args, **options)
+
+    def mark_as_failure(self, task_id: str, *args: Any, **options: Any) -> None:
+        _note_end(task_id)
+        super().mark_as_failure(task_id, *args, **options)
+
+    def mark_as_retry(self, task_id: str, *args: Any, **options: Any) -> None:
+        _note_end(task_id)
+        super().mark_as_retry(task_id, *args, **options)
+
+    def _store_result(
+        self,
+        task_id: str,
+        result: Any,
+        state: str,
+        traceback: Any = None,
+        request: Any = None,
+        **options: Any,
+    ) -> Any:
+        try:
+            value = self.encode_meta(task_id, result, state, traceback, request)
+        except EncodeError as error:
+            if self._was_configured:
+                raise
+            # With no backend, a task could return anything. It still succeeds, and a reader gets the error.
+            state = states.FAILURE
+            value = self.encode_meta(task_id, self.encode_result(error, state), state)
+        key = key_of("task", task_id)
+        delivery.write(
+            [key], partial(records.set_result, key=key, state=state, value=value, lifetime=self.lifetime)
+        )
+        if self._table:
+            self._table._store_result(task_id, result, state, traceback, request=request, **options)
+        if (current := delivery.current.get()) and current.finishing:
+            current.results[key] = value
+        elif current and task_id == current.headers.get("id") and state != states.STARTED:
+            current.attempt.check()  # `update_state` is where a task in a thread can be terminated
+        return result
+
+    def encode_meta(
+        self, task_id: str, result: Any, state: str, traceback: Any = None, request: Any = None
+    ) -> str | bytes:
+        return self._encode_within_limit(
+            self._get_result_meta(result, state, traceback, request) | {"task_id": str(task_id)}
+        )
+
+    def _encode_within_limit(self, value: object) -> str | bytes:
+        encoded: str | bytes = self.encode(value)
+        if len(encoded) > MAX_BYTES:
+            raise EncodeError(f"The result {TOO_BIG}.")
+        return encoded
+
+    def _forget(self, task_id: str) -> None:
+        key = key_of("task", task_id)
+        delivery.write([key], partial(records.forget_result, key=key))
+        if self._table:
+            self._table.forget(task_id)
+
+    # Reading.
+
+    def read(self, keys: list[str]) -> dict[str, Entry]:
+        runtime, current = current_runtime(), delivery.finishing()
+        found, now = runtime.store.get(keys, payloads=False), runtime.now()
+        entries = {key: records.read_entry(found.get(key), now) for key in keys}
+        for key in entries.keys() & current.results.keys() if current else ():
+            assert current
+            entries[key].set_value("", current.results[key])
+        return entries
+
+    def _meta_of(self, entry: Entry) -> Meta:
+        return self.decode_result(entry.value) if entry.text else {"status": states.PENDING, "result": None}
+
+    def _get_task_meta_for(self, task_id: str) -> Meta:
+        [entry] = self.read([key_of("task", task_id)]).values()
+        if entry.job and entry.state not in states.READY_STATES:
+            with suppress(JobNotFound):
+                _job(entry).refresh()  # which lets it start, even if the request that queued it goes on
+        return self._meta_of(entry)
+
+    def task_result_exists(self, task_id: str) -> bool:
+        return any(entry.text for entry in self.read([key_of("task", task_id)]).values())
+
+    def wait_for_pending(
+        self,
+        result: Any,
+        timeout: float | None = None,
+        on_message: Callable[[Meta], None] | None = None,
+        on_interval: Callable[[], None] | None = None,
+        callback: Any = None,
+        propagate: bool = True,
+        **_: object,
+    ) -> Any:
+        [(_id, meta)] = self._wait([result.id], _ancestors(result), timeout, on_message, on_interval)
+        result._maybe_set_cache(meta)
+        return result.maybe_throw(propagate=propagate, callback=callback)
+
+    def iter_native(
+        self,
+        result: Any,
+        timeout: float | None = None,
+        on_message: Callable[[Meta], None] | None = None,
+        on_interval: Callable[[], None] | None = None,
+        **_: object,
+    ) -> Iterator[tuple[str, Any]]:
+        yield from ((one.id, one.results) for one in result.results if isinstance(one, ResultSet))
+        ids = [one.id for one in result.results if not isinstance(one, ResultSet)]
+        yield from self._wait(ids, _ancestors(result), timeout, on_message, on_interval)
+
+    def get_many(
+        self,
+        task_ids: Iterable[str],
+        timeout: float | None = None,
+        max_iterations: int | None = None,
+        **_: object,
+    ) -> Iterator[tuple[str, Meta]]:
+        with suppress(*[exceptions.TimeoutError] if max_iterations else []):
+            yield from self._wait(list(task_ids), [], 0 if max_iterations else timeout, None, None)
+
+    def _wait(
+        self,
+        ids: list[str],
+        ancestors: list[str],
+        timeout: float | None,
+        on_message: Callable[[Meta], None] | None,
+        on_interval: Callable[[], None] | None,
+    ) -> Iterator[tuple[str, Meta]]:
+        """Yield each result once it is ready. `ancestors` must run before these tasks are sent."""
+        self._ensure_not_eager()
+        pending = {key_of("task", one): one for one in ids}
+        earlier = [key_of("task", one) for one in ancestors]
+        began, told = time.monotonic(), dict[str, str]()
+        while True:
+            entries = self.read([*pending, *earlier])
+            for key in list(pending):
+                entry = entries[key]
+                if on_message and entry.text != told.get(key, ""):
+                    told[key] = entry.text
+                    on_message(self._meta_of(entry))
+                if entry.text and (meta := self._meta_of(entry))["status"] in states.READY_STATES:
+                    yield pending.pop(key), meta
+            if not pending:
+                return
+            if on_interval:
+                on_interval()
+            waited = time.monotonic() - began
+            if timeout is not None and waited >= timeout:
+                raise exceptions.TimeoutError("The operation timed out.")
+            earlier = [key for key in earlier if entries[key].state not in states.READY_STATES]
+            left = _LONGEST_PAUSE if timeout is None else min(timeout - waited, _LONGEST_PAUSE)
+            jobs = [_job(entries[key]) for key in (*earlier, *pending) if entries[key].job]
+            if not _wait_for_jobs(jobs, left):
+                time.sleep(min(0.002 + waited / 10, left))
+
+    # Groups and chords.
+
+    def _save_group(self, group_id: str, result: Any) -> Any:
+        key, value = key_of("group", group_id), self._encode_within_limit(result.as_tuple())
+        delivery.write(
+            [key], partial(records.set_result, key=key, state="", value=value, lifetime=self.lifetime)
+        )
+        return result
+
+    def _delete_group(self, group_id: str) -> None:
+        key = key_of("group", group_id)
+        delivery.write([key], partial(records.forget_result, key=key))
+
+    def _restore_group(self, group_id: str) -> Meta | None:
+        [entry] = self.read([key_of("group", group_id)]).values()
+        return {"result": result_from_tuple(self.decode(entry.value), self.app)} if entry.text else None
+
+    def apply_chord(self, header_result_args: tuple[str, Any], body: Any, **_: object) -> None:
+        """Only a header with groups inside needs to be kept, for the shape of its results."""
+        group_id, results = header_result_args
+        # Any other sequence is lazy, and Celery sends its first tasks before it has made the last.
+        if type(results) is list and any(isinstance(one, ResultSet) for one in results):
+            chords.set_shape(
+                group_id, self._encode_within_limit(self.app.GroupResult(group_id, results).as_tuple())
+            )
+
+    def set_chord_size(self, group_id: str, chord_size: int) -> None:
+        chords.set_size(group_id, chord_size)
+
+    def add_to_chord(self, group_id: str, result: Any) -> None:
+        chords.add_part(group_id)
+
+    def on_chord_part_return(self, request: Any, state: str, result: Any, **_: object) -> None:
+        if request.group and request.id:
+            value = self._encode_within_limit([request.id, self.encode_result(result, state)])
+            chords.count_part(self.app, request, state, value)
+
+
+def _note_end(task_id: str) -> None:
+    if (current := delivery.current.get()) and task_id == current.headers.get("id"):
+        current.finishing = True
+
+
+def _job(entry: Entry) -> Job:
+    return Job(current_runtime(), Record(entry.job, "", 0, ""))
+
+
+def _wait_for_jobs(jobs: list[Job], seconds: float) -> bool:
+    """Wait for the last of these to end, and let all of them start. False if that had ended already."""
+    began = time.monotonic()
+    for job in jobs:
+        try:
+            job.wait(max(began + seconds - time.monotonic(), 0))
+        except TimeoutError:
+            return True
+        except JobNotFound:
+            continue
+    return False
+
+
+def _ancestors(result: Any) -> list[str]:
+    """The ids of the tasks that lead to a result, earliest first."""
+    found: dict[str, None] = {}
+
+    def visit(node: Any) -> None:
+        line = []
+        while node is not None and node.id not in found:
+            line.append(node)
+            node = getattr(node, "parent", None)
+        for one in reversed(line):
+            for member in one.results if isinstance(one, ResultSet) else ():
+                visit(member)
+            found[one.id] = None
+
+    for one in result.results if isinstance(result, ResultSet) else [result]:
+        visit(one.parent)
+    return list(found)

@@ -1,0 +1,162 @@
+"""Counting the parts of a chord, and the job that calls its body.
+
+A part is counted by its id, in the write that ends its job. The write that completes the count also queues
+the job that joins the results, and that job's own outcome sends the body. So the body is sent exactly once.
+If a part has failed, the parts are kept, and the body is still sent if a person retries that part.
+"""
+
+from functools import partial
+from typing import Any
+
+from celery import maybe_signature, states
+from celery.exceptions import ChordError
+from celery.result import result_from_tuple
+from kombu import serialization
+
+from pseudocron.celery import delivery, messages, records
+from pseudocron.celery.records import UNFINISHED, Entry, key_of, read_entry
+from pseudocron.jobs import enqueue
+from pseudocron.jobs.options import hook_of
+from pseudocron.jobs.transitions import Change
+from pseudocron.model import lanes
+from pseudocron.model.job import JobData
+from pseudocron.model.record import Body, to_body
+
+JOIN_TASK = "pseudocron.celery.join"
+
+_LAST = 2**31  # the index of a part that has none
+
+
+class Chord(Body):
+    size: int | None = None  # Celery knows it only just before it sends the last part
+    added: int = 0  # by `add_to_chord`
+    returned: int = 0
+    failed: int = 0
+    joined: str = ""  # SUCCESS or FAILURE, once a job has been queued for that
+
+
+class Part(Entry):
+    index: int = _LAST
+
+
+class Place(Body):
+    """Under a part's id. The part itself is under its number, so that all can be read without a list."""
+
+    number: int | None = None
+    failed: bool = False
+
+
+_read_chord = records.lenient_reader(Chord)
+_read_part = records.lenient_reader(Part)
+_read_place = records.lenient_reader(Place)
+
+
+def _get(change: Change, group_id: str) -> Chord:
+    return _read_chord(change.get(key_of("chord", group_id)), change.now)
+
+
+def _put(change: Change, key: str, body: Body) -> None:
+    change.put(key, lanes.EXPIRING, change.now + UNFINISHED, to_body(body))
+
+
+def set_shape(group_id: str, value: str | bytes) -> None:
+    key = key_of("shape", group_id)
+    step = partial(records.set_result, key=key, state="", value=value, lifetime=UNFINISHED)
+    delivery.write_with_next_task([key], step)
+
+
+def set_size(group_id: str, size: int) -> None:
+    def step(change: Change) -> None:
+        chord = _get(change, group_id)
+        chord.size = size
+        _put(change, key, chord)
+
+    delivery.write_with_next_task([key := key_of("chord", group_id)], step)
+
+
+def add_part(group_id: str) -> None:
+    def step(change: Change) -> None:
+        chord = _get(change, group_id)
+        chord.added += 1
+        _put(change, key, chord)
+
+    delivery.write_with_next_task([key := key_of("chord", group_id)], step)
+
+
+def count_part(app: Any, request: Any, state: str, value: str | bytes) -> None:
+    group_id, failed, current = request.group, state in states.PROPAGATE_STATES, delivery.current.get()
+    part = Part(index=_LAST if request.group_index is None else request.group_index)
+    part.set_value(state, value)
+    # The body has come in this part's message, so that message's serializer can write it.
+    serializer = serialization.registry.type_to_name.get(current and current.content_type)
+    content_type, encoding, text = serialization.dumps(request.chord, serializer or app.conf.task_serializer)
+    body = messages.to_text(text, content_type, encoding)
+    queue = current.attempt.claim.data.queue if current else app.conf.task_default_queue
+    chord_key, place_key = key_of("chord", group_id), key_of("place", group_id, request.id)
+
+    def step(change: Change) -> None:
+        chord, place = _get(change, group_id), _read_place(change.get(place_key), change.now)
+        if place.number is None:
+            place.number, chord.returned = chord.returned, chord.returned + 1
+            if not change.repeat:
+                change.assume_absent([key_of("part", group_id, place.number)])
+        elif failed or not place.failed:
+            return  # only a success may replace a failure
+        chord.failed, place.failed = chord.failed + failed - place.failed, failed
+        change.get(part_key := key_of("part", group_id, place.number))
+        _put(change, part_key, part)
+        _put(change, place_key, place)
+        outcome = states.FAILURE if chord.failed else states.SUCCESS
+        is_complete = chord.size is not None and chord.returned >= chord.size + chord.added
+        if is_complete and chord.joined not in (outcome, states.SUCCESS):
+            chord.joined = outcome
+            # A failure calls the app's error callbacks in the job itself, so that job runs at most once.
+            job = JobData(hook_of(JOIN_TASK), change.now, queue, max_attempts=int(bool(chord.failed)))
+            args = {"group": str(group_id), "failed": bool(chord.failed), "secret_body": body}
+            enqueue.stage(change, job, enqueue.draft(job, [to_body(args)]))
+        _put(change, chord_key, chord)
+
+    delivery.write([chord_key, place_key], step)
+
+
+def join(app: Any, args: dict[str, Any]) -> None:
+    """The handler of `JOIN_TASK`."""
+    with delivery.all_with_outcome(app) as current:
+        site, backend, group_id = current.attempt.site, app.backend, args["group"]
+        body = maybe_signature(messages.from_text(args["secret_body"], messages.accepted(app)), app=app)
+        keys = [key_of("chord", group_id), key_of("shape", group_id)]
+        found, now = site.store.get(keys), site.now()
+        chord, shape = _read_chord(found.get(keys[0]), now), read_entry(found.get(keys[1]), now)
+        if chord.joined != (states.FAILURE if args["failed"] else states.SUCCESS):
+            return  # a person has retried the part that failed, and another job joins the chord
+        part_keys = [key_of("part", group_id, number) for number in range(chord.returned)]
+        found = site.store.get(part_keys)
+        parts = sorted((_read_part(found.get(key), now) for key in part_keys), key=lambda part: part.index)
+        try:
+            returned = [_unpack(backend, part) for part in parts]
+            results = [result for _, result in returned]
+            if shape.text:
+                header = result_from_tuple(backend.decode(shape.value), app)
+                results = header.join_native(timeout=app.conf.result_chord_join_timeout)
+            body.delay(results)
+        except Exception as error:
+            reason = error if isinstance(error, ChordError) else ChordError(f"Callback error: {error!r}")
+            backend.chord_error_from_stack(body, reason)
+            return
+        keys += part_keys + [key_of("place", group_id, task_id) for task_id, _ in returned]
+
+        def delete(change: Change) -> None:
+            for key in keys:
+                change.delete(key)
+
+        delivery.write(keys, delete)
+
+
+def _unpack(backend: Any, part: Part) -> tuple[str, Any]:
+    if not part.text:
+        raise ChordError("The result of a part has expired")
+    task_id, result = backend.decode(part.value)
+    if part.state in states.PROPAGATE_STATES:
+        cause = backend.exception_to_python(result)
+        raise ChordError(f"Dependency {task_id} raised {cause!r}") from cause
+    return task_id, result

@@ -1,0 +1,132 @@
+"""Turning a message that Celery sends into a job, or into the next attempt of the job that sent it."""
+
+from datetime import datetime
+from functools import lru_cache, partial
+from typing import Any
+
+from celery.utils.time import maybe_iso8601, maybe_make_aware
+from msgspec.structs import astuple
+
+from pseudocron.api import queue
+from pseudocron.args.values import decode, encode
+from pseudocron.celery import delivery, messages, records
+from pseudocron.celery.delivery import Delivery
+from pseudocron.celery.errors import NotSupported
+from pseudocron.celery.messages import Outgoing
+from pseudocron.context import current_runtime
+from pseudocron.jobs import attachments, enqueue
+from pseudocron.jobs.options import JobOptions, apply_options, hook_of
+from pseudocron.jobs.transitions import Change
+from pseudocron.model.job import ON_ABORT, JobData
+from pseudocron.model.record import SECOND, Record
+from pseudocron.runtime import Runtime
+from pseudocron.site.registry import registry
+
+ABORT_TASK = "pseudocron.celery.abort"
+# Only a task can be isolated, and not one job. So a call with its own time limit goes to a second task.
+LIMITED = "[limited]"
+
+
+def publish(app: Any, message: Outgoing, queue_name: str, exchange: str, routing_key: str) -> None:
+    headers, runtime, current = message.headers, current_runtime(), delivery.current.get()
+    if "task" not in headers or "id" not in headers:
+        raise NotSupported("pseudocron takes only Celery's task messages, in task_protocol 2")
+    name, options = _job_name(runtime, headers), _options(app, message, queue_name)
+    if current and _is_retry(current, name, headers):
+        _retry(current, message, options, exchange, routing_key)
+        return
+    args, envelope = messages.pack(message, exchange, routing_key)
+    options["meta"] = {messages.META_KEY: envelope, ON_ABORT: ABORT_TASK}
+    key, writes = records.key_of("task", headers["id"]), delivery.take_unsent()
+
+    def store_now(_: JobData, drafts: list[Record]) -> list[Record]:
+        writes.keys.append(key)
+        writes.edit = lambda change, record, data: records.add_job(change, key, record, data)
+        return [enqueue.DraftWithExtra(*astuple(drafts[0]), extra=writes)]
+
+    def store_with_outcome(sender: Delivery, data: JobData, drafts: list[Record]) -> list[Record]:
+        writes.add(
+            [key], lambda change: records.add_job(change, key, enqueue.stage(change, data, drafts)[0], data)
+        )
+        sender.writes.extend(writes)
+        return []
+
+    if current and _follows_outcome(current, headers):
+        queue.add(runtime, name, [args], options, partial(store_with_outcome, current))
+    else:
+        queue.add(runtime, name, [args], options, store_now)
+
+
+def _follows_outcome(current: Delivery, headers: dict[str, Any]) -> bool:
+    if headers.get("replaced_task_nesting", 0) > current.headers.get("replaced_task_nesting", 0):
+        return True  # it takes the place of the running task
+    # A handler such as `on_success` may send a task inside a transaction of its own.
+    return current.finishing and not current.attempt.site.open_transaction()
+
+
+def _job_name(runtime: Runtime, headers: dict[str, Any]) -> str:
+    name: str = headers["task"]
+    if not any(headers.get("timelimit") or ()) or runtime.testing or runtime.clock:  # a test isolates nothing
+        return name
+    handler = registry.handlers.get(hook_of(name)) or registry.discover(hook_of(name))
+    return name if handler and handler.policy.isolate else name + LIMITED
+
+
+def _options(app: Any, message: Outgoing, queue_name: str) -> JobOptions:
+    headers, options = message.headers, JobOptions(queue=queue_name)
+    if priority := message.properties.get("priority"):
+        options["priority"] = int(priority) if _lower_is_first(app) else -int(priority)
+    if headers.get("eta"):
+        options["run_at"] = _moment(app, headers["eta"])
+    if headers.get("expires"):
+        options["expires"] = _moment(app, headers["expires"])
+    if hard_limit := (headers.get("timelimit") or [None])[0]:
+        options["timeout"] = hard_limit
+    return options
+
+
+def _moment(app: Any, text: str) -> datetime:
+    return maybe_make_aware(maybe_iso8601(text), app.conf.timezone)  # type: ignore[no-any-return]
+
+
+@lru_cache(maxsize=16)
+def _lower_is_first(app: Any) -> bool:
+    """The order is the broker's. On Redis 0 runs first, and on the others, as by default, it runs last."""
+    broker = app.conf.broker_transport or app.conf.broker_write_url or ""
+    return str(broker if isinstance(broker, str | type) else broker[0]).startswith(("redis", "sentinel"))
+
+
+def _is_retry(current: Delivery, name: str, headers: dict[str, Any]) -> bool:
+    return (
+        headers["id"] == current.headers.get("id")
+        and headers.get("retries") == current.headers["retries"] + 1
+        and hook_of(name) == current.attempt.claim.data.hook
+        and current.retry_after is None
+    )
+
+
+def _retry(
+    current: Delivery, message: Outgoing, options: JobOptions, exchange: str, routing_key: str
+) -> None:
+    """The running job takes on the message, so that its retries are one job's history."""
+    claim, now = current.attempt.claim, current.attempt.now()
+    # The job counts its own retries, from zero again once a person has retried it.
+    message.headers = message.headers | {"retries": message.headers["retries"] - claim.data.retries - 1}
+    args, envelope = messages.pack(message, exchange, routing_key)
+    new = JobData(claim.data.hook, now)
+    apply_options(new, options)
+    meta = encode(decode(claim.data.meta or "{}") | {messages.META_KEY: envelope, ON_ABORT: ABORT_TASK})
+    args = f"[{args}]" if claim.data.spread else args
+
+    def edit(change: Change, record: Record, data: JobData) -> None:
+        data.queue, data.priority, data.timeout, data.meta = new.queue, new.priority, new.timeout, meta
+        if data.expires != new.expires:
+            change.expiries[record.key] = data.expires = new.expires
+        if args != claim.args:
+            attachments.keep_args(change, data, args)
+        if not records.prepare_retry(change, key, max(new.due, now)):
+            data.cancel = True
+
+    current.writes.keys.append(key := records.key_of("task", current.headers["id"]))
+    current.writes.edit = edit
+    current.retry_after = max(new.due - now, 0) / SECOND

@@ -1,7 +1,6 @@
 """Celery's result backend, on the store."""
 
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
@@ -13,17 +12,14 @@ from celery.result import ResultSet, result_from_tuple
 from kombu.exceptions import EncodeError
 
 from pseudocron.args.values import MAX_BYTES, TOO_BIG
-from pseudocron.celery import chords, delivery, records
+from pseudocron.celery import chords, delivery, records, waiting
 from pseudocron.celery.records import Entry, key_of
 from pseudocron.context import current_runtime
-from pseudocron.jobs.job import Job
-from pseudocron.model.errors import JobNotFound
-from pseudocron.model.record import FOREVER, SECOND, Record
+from pseudocron.model.record import FOREVER, SECOND
 
 Meta = dict[str, Any]
 
 _OWN_TABLE = "django-db"
-_LONGEST_PAUSE = 0.25  # seconds
 
 
 class Backend(BaseBackend):
@@ -89,7 +85,7 @@ class Backend(BaseBackend):
         if self._table:
             self._table._store_result(task_id, result, state, traceback, request=request, **options)
         if (current := delivery.current.get()) and current.finishing:
-            current.results[key] = value
+            current.results[key] = state, value
         elif current and task_id == current.headers.get("id") and state != states.STARTED:
             current.attempt.check()  # `update_state` is where a task in a thread can be terminated
         return result
@@ -119,94 +115,43 @@ class Backend(BaseBackend):
         runtime, current = current_runtime(), delivery.finishing()
         found, now = runtime.store.get(keys, payloads=False), runtime.now()
         entries = {key: records.read_entry(found.get(key), now) for key in keys}
-        for key in entries.keys() & current.results.keys() if current else ():
-            assert current
-            entries[key].set_value("", current.results[key])
+        unwritten = current.results if current else {}
+        for key in entries.keys() & unwritten.keys():
+            entries[key].set_value(*unwritten[key])
         return entries
 
-    def _meta_of(self, entry: Entry) -> Meta:
+    def meta_of(self, entry: Entry) -> Meta:
         return self.decode_result(entry.value) if entry.text else {"status": states.PENDING, "result": None}
 
     def _get_task_meta_for(self, task_id: str) -> Meta:
         [entry] = self.read([key_of("task", task_id)]).values()
-        if entry.job and entry.state not in states.READY_STATES:
-            with suppress(JobNotFound):
-                _job(entry).refresh()  # which lets it start, even if the request that queued it goes on
-        return self._meta_of(entry)
+        waiting.let_start(entry)
+        return self.meta_of(entry)
 
     def task_result_exists(self, task_id: str) -> bool:
         return any(entry.text for entry in self.read([key_of("task", task_id)]).values())
 
     def wait_for_pending(
-        self,
-        result: Any,
-        timeout: float | None = None,
-        on_message: Callable[[Meta], None] | None = None,
-        on_interval: Callable[[], None] | None = None,
-        callback: Any = None,
-        propagate: bool = True,
-        **_: object,
+        self, result: Any, callback: Any = None, propagate: bool = True, **options: Any
     ) -> Any:
-        [(_id, meta)] = self._wait([result.id], _ancestors(result), timeout, on_message, on_interval)
+        [(_, meta)] = waiting.until_ready(self, [result.id], waiting.ancestors([result]), **options)
         result._maybe_set_cache(meta)
         return result.maybe_throw(propagate=propagate, callback=callback)
 
-    def iter_native(
-        self,
-        result: Any,
-        timeout: float | None = None,
-        on_message: Callable[[Meta], None] | None = None,
-        on_interval: Callable[[], None] | None = None,
-        **_: object,
-    ) -> Iterator[tuple[str, Any]]:
-        yield from ((one.id, one.results) for one in result.results if isinstance(one, ResultSet))
+    def iter_native(self, result: Any, **options: Any) -> Iterator[tuple[str, Any]]:
         ids = [one.id for one in result.results if not isinstance(one, ResultSet)]
-        yield from self._wait(ids, _ancestors(result), timeout, on_message, on_interval)
+        yield from ((one.id, one.results) for one in result.results if isinstance(one, ResultSet))
+        yield from waiting.until_ready(self, ids, waiting.ancestors([result, *result.results]), **options)
 
     def get_many(
-        self,
-        task_ids: Iterable[str],
-        timeout: float | None = None,
-        max_iterations: int | None = None,
-        **_: object,
+        self, task_ids: Iterable[str], max_iterations: int | None = None, **options: Any
     ) -> Iterator[tuple[str, Meta]]:
-        with suppress(*[exceptions.TimeoutError] if max_iterations else []):
-            yield from self._wait(list(task_ids), [], 0 if max_iterations else timeout, None, None)
-
-    def _wait(
-        self,
-        ids: list[str],
-        ancestors: list[str],
-        timeout: float | None,
-        on_message: Callable[[Meta], None] | None,
-        on_interval: Callable[[], None] | None,
-    ) -> Iterator[tuple[str, Meta]]:
-        """Yield each result once it is ready. `ancestors` must run before these tasks are sent."""
-        self._ensure_not_eager()
-        pending = {key_of("task", one): one for one in ids}
-        earlier = [key_of("task", one) for one in ancestors]
-        began, told = time.monotonic(), dict[str, str]()
-        while True:
-            entries = self.read([*pending, *earlier])
-            for key in list(pending):
-                entry = entries[key]
-                if on_message and entry.text != told.get(key, ""):
-                    told[key] = entry.text
-                    on_message(self._meta_of(entry))
-                if entry.text and (meta := self._meta_of(entry))["status"] in states.READY_STATES:
-                    yield pending.pop(key), meta
-            if not pending:
-                return
-            if on_interval:
-                on_interval()
-            waited = time.monotonic() - began
-            if timeout is not None and waited >= timeout:
-                raise exceptions.TimeoutError("The operation timed out.")
-            earlier = [key for key in earlier if entries[key].state not in states.READY_STATES]
-            left = _LONGEST_PAUSE if timeout is None else min(timeout - waited, _LONGEST_PAUSE)
-            jobs = [_job(entries[key]) for key in (*earlier, *pending) if entries[key].job]
-            if not _wait_for_jobs(jobs, left):
-                time.sleep(min(0.002 + waited / 10, left))
+        """Celery gives `max_iterations` only to read those that are ready now."""
+        if not max_iterations:
+            yield from waiting.until_ready(self, task_ids, [], **options)
+            return
+        with suppress(exceptions.TimeoutError):
+            yield from waiting.until_ready(self, task_ids, [], timeout=0)
 
     # Groups and chords.
 
@@ -249,39 +194,3 @@ class Backend(BaseBackend):
 def _note_end(task_id: str) -> None:
     if (current := delivery.current.get()) and task_id == current.headers.get("id"):
         current.finishing = True
-
-
-def _job(entry: Entry) -> Job:
-    return Job(current_runtime(), Record(entry.job, "", 0, ""))
-
-
-def _wait_for_jobs(jobs: list[Job], seconds: float) -> bool:
-    """Wait for the last of these to end, and let all of them start. False if that had ended already."""
-    began = time.monotonic()
-    for job in jobs:
-        try:
-            job.wait(max(began + seconds - time.monotonic(), 0))
-        except TimeoutError:
-            return True
-        except JobNotFound:
-            continue
-    return False
-
-
-def _ancestors(result: Any) -> list[str]:
-    """The ids of the tasks that lead to a result, earliest first."""
-    found: dict[str, None] = {}
-
-    def visit(node: Any) -> None:
-        line = []
-        while node is not None and node.id not in found:
-            line.append(node)
-            node = getattr(node, "parent", None)
-        for one in reversed(line):
-            for member in one.results if isinstance(one, ResultSet) else ():
-                visit(member)
-            found[one.id] = None
-
-    for one in result.results if isinstance(result, ResultSet) else [result]:
-        visit(one.parent)
-    return list(found)

@@ -94,27 +94,28 @@ def count_part(app: Any, request: Any, state: str, value: str | bytes) -> None:
     queue = current.attempt.claim.data.queue if current else app.conf.task_default_queue
     chord_key, place_key = key_of("chord", group_id), key_of("place", group_id, request.id)
 
-    def step(change: Change) -> None:
+    def step(change: Change) -> bool:
         chord, place = _get(change, group_id), _read_place(change.get(place_key), change.now)
         if place.number is None:
             place.number, chord.returned = chord.returned, chord.returned + 1
             if not change.repeat:
                 change.assume_absent([key_of("part", group_id, place.number)])
         elif failed or not place.failed:
-            return  # only a success may replace a failure
+            return False  # only a success may replace a failure
         chord.failed, place.failed = chord.failed + failed - place.failed, failed
         change.get(part_key := key_of("part", group_id, place.number))
         _put(change, part_key, part)
         _put(change, place_key, place)
         outcome = states.FAILURE if chord.failed else states.SUCCESS
         is_complete = chord.size is not None and chord.returned >= chord.size + chord.added
-        if is_complete and chord.joined not in (outcome, states.SUCCESS):
+        if joins := is_complete and chord.joined not in (outcome, states.SUCCESS):
             chord.joined = outcome
             # A failure calls the app's error callbacks in the job itself, so that job runs at most once.
             job = JobData(hook_of(JOIN_TASK), change.now, queue, max_attempts=int(bool(chord.failed)))
             args = {"group": str(group_id), "failed": bool(chord.failed), "secret_body": body}
             enqueue.stage(change, job, enqueue.draft(job, [to_body(args)]))
         _put(change, chord_key, chord)
+        return joins
 
     delivery.write([chord_key, place_key], step)
 

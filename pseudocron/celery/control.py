@@ -104,8 +104,13 @@ class Control(control.Control):
         return [answer] if answer else []
 
     def revoke(
-        self, task_id: Any, destination: Any = None, terminate: bool = False, signal: Any = None, **_: object
-    ) -> None:
+        self,
+        task_id: Any,
+        destination: Any = None,
+        terminate: bool = False,
+        signal: Any = None,
+        **options: object,
+    ) -> Any:
         if terminate and signal not in _STOPS:
             raise NotSupported(f"pseudocron can terminate a task, but cannot send it the signal {signal!r}")
         runtime, backend = current_runtime(), self.app.backend
@@ -127,3 +132,4 @@ class Control(control.Control):
             if not registry.policy(job.hook).isolate:
                 words = "Job %s (%s) runs in a thread, so it stops only at its next update_state"
                 runtime.log(logging.WARNING, words, job.id, job.name)
+        return [{HOSTNAME: {"ok": f"revoked {len(results)} task(s)"}}] if options.get("reply") else None

@@ -17,17 +17,18 @@ from pseudocron.jobs.transitions import Change
 from pseudocron.model.job import JobData, OutcomeKind
 from pseudocron.model.record import Record
 
-Step = Callable[[Change], None]
+Step = Callable[[Change], bool | None]  # true if it has added a job
 
 
 class Writes:
     """Changes to the store that are made together. It is an `ExtraWrite`."""
 
-    __slots__ = ("edit", "keys", "steps")
+    __slots__ = ("adds_jobs", "edit", "keys", "steps")
 
     def __init__(self) -> None:
         self.keys: list[str] = []
         self.steps: list[Step] = []
+        self.adds_jobs = False
         self.edit: Callable[[Change, Record, JobData], None] | None = None  # of the job itself
 
     def add(self, keys: Iterable[str], step: Step) -> None:
@@ -39,8 +40,8 @@ class Writes:
         self.steps += other.steps
 
     def apply(self, change: Change, record: Record, data: JobData) -> None:
-        for step in self.steps:
-            step(change)
+        added = [step(change) for step in self.steps]
+        self.adds_jobs = any(added)
         if self.edit:
             self.edit(change, record, data)
 
@@ -56,7 +57,7 @@ class Delivery:
         self.content_type = ""
         self.finishing = False  # the task's function has ended, so writes wait for the outcome
         self.writes = Writes()
-        self.results: dict[str, str | bytes] = {}  # those in `writes`, which its own handlers may read
+        self.results: dict[str, tuple[str, str | bytes]] = {}  # those in `writes`, for its handlers to read
         self.retry_after: float | None = None  # seconds, once the task has asked for a retry
 
     def keep(self, kind: OutcomeKind) -> None:
@@ -98,11 +99,12 @@ def write(keys: list[str], step: Step) -> None:
         delivery.writes.add(keys, step)
         return
 
-    def work(change: Change) -> None:
+    def work(change: Change) -> bool | None:
         change.load(keys)
-        step(change)
+        return step(change)
 
-    change_jobs(current_runtime(), work)
+    if change_jobs(runtime := current_runtime(), work):
+        runtime.notifier.notify()
 
 
 def write_with_next_task(keys: list[str], step: Step) -> None:

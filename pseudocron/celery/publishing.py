@@ -45,9 +45,11 @@ def publish(app: Any, message: Outgoing, queue_name: str, exchange: str, routing
         return [enqueue.DraftWithExtra(*astuple(drafts[0]), extra=writes)]
 
     def store_with_outcome(sender: Delivery, data: JobData, drafts: list[Record]) -> list[Record]:
-        writes.add(
-            [key], lambda change: records.add_job(change, key, enqueue.stage(change, data, drafts)[0], data)
-        )
+        def step(change: Change) -> bool:
+            records.add_job(change, key, enqueue.stage(change, data, drafts)[0], data)
+            return True
+
+        writes.add([key], step)
         sender.writes.extend(writes)
         return []
 

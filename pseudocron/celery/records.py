@@ -30,6 +30,7 @@ _LONGEST_ID = 100
 
 class Entry(Body):
     job: str = ""  # the key of the latest job with this id
+    delayed: bool = False  # that job was not ready when stored, so it may be waiting for its request
     state: str = ""
     text: str = ""  # the result, as Celery has encoded it
     binary: bool = False  # `text` is base64
@@ -78,7 +79,7 @@ def _save(change: Change, key: str, entry: Entry, until: int) -> None:
 
 def add_job(change: Change, key: str, record: Record, data: JobData) -> None:
     entry = _get(change, key)
-    entry.job = record.key
+    entry.job, entry.delayed = record.key, not record.lane.startswith(lanes.READY)
     _save(change, key, entry, record.at + UNFINISHED)
     if entry.revoked:
         data = copy(data)
@@ -132,7 +133,7 @@ def revoke(change: Change, key: str, result: str | bytes, lifetime: int, *, term
     started = bool(job and state == "running" and (data := read_or_fail(change, job)) and data.started)
     if is_live and (terminate or not started):
         actions.stage(change, actions.Request("cancel"), {entry.job: None})
-    if state != "running" and entry.state != "SUCCESS":
+    if state != "running" and (entry.state in ("", "RETRY") or (is_live and entry.state != "SUCCESS")):
         entry.set_value("REVOKED", result)
     entry.revoked = True
     _save(change, key, entry, change.now + lifetime)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NoReturn
 
 import kombu
@@ -50,7 +51,7 @@ class Channel(virtual.Channel):
         if not exchange:
             return routing_key
         if not self._has_bindings:  # a worker would have declared them all
-            for queue in self.connection.app.amqp.queues.values():
+            for queue in list(self.connection.app.amqp.queues.values()):
                 queue(self).declare()
             self._has_bindings = True
         kind = self.typeof(exchange)
@@ -84,6 +85,29 @@ class Transport(virtual.Transport):
     app: Any
 
 
+class Producer(kombu.Producer):
+    """It holds no socket, so one serves all threads, and is its own pool."""
+
+    def __init__(self, connection: Any) -> None:
+        super().__init__(connection, auto_declare=False)
+        self._declared: set[tuple[str, str, str]] = set()
+        self.revive(connection.default_channel)
+
+    def acquire(self, *_: object, **__: object) -> "Producer":
+        return self
+
+    def maybe_declare(self, entity: Any, *_: object, **__: object) -> None:
+        """kombu would copy the queue for each message, only to find that it is declared."""
+        key = (
+            entity.name,
+            getattr(getattr(entity, "exchange", None), "name", ""),
+            getattr(entity, "routing_key", ""),
+        )
+        if key not in self._declared:
+            entity(self.channel).declare()
+            self._declared.add(key)
+
+
 class AMQP(amqp.AMQP):
     def __init__(self, app: Any) -> None:
         super().__init__(app)
@@ -92,6 +116,10 @@ class AMQP(amqp.AMQP):
     def Connection(self, *_: object, **__: object) -> Any:
         """The broker's settings are passed over, since the environment would win over any that we set."""
         return kombu.Connection(transport=self._transport)
+
+    @cached_property
+    def producer_pool(self) -> Producer:
+        return Producer(self.Connection())
 
     def as_task_v2(
         self,

@@ -1,5 +1,6 @@
 """Running a Celery task in a job, with Celery's own tracer, and telling Celery of a job that was aborted."""
 
+import logging
 import socket
 from contextlib import suppress
 from functools import cached_property, partial
@@ -11,6 +12,7 @@ from celery.app import trace
 from celery.app.task import Context
 from celery.utils.imports import symbol_by_name
 from celery.utils.saferepr import saferepr
+from celery.worker import strategy
 from celery.worker.request import Request
 from kombu.exceptions import ContentDisallowed, DecodeError
 
@@ -32,6 +34,7 @@ from pseudocron.util.per_process import PerProcess
 
 HOSTNAME = f"pseudocron@{socket.gethostname()}"
 
+_LONGEST_REPR = 1024  # of the args in a log line, as in Celery
 _TAG = "__type__"  # kombu's, for a value that JSON lacks
 
 
@@ -98,8 +101,9 @@ class TaskRunner:
 
         args, kwargs, canvas = message.payload
         headers, current.content_type = message.headers, message.content_type
+        is_short = message.content_type == messages.JSON and len(current.attempt.claim.args) < _LONGEST_REPR
         for name, value in ("argsrepr", tuple(args)), ("kwargsrepr", kwargs):
-            headers[name] = headers.get(name) or (saferepr(value, 1024) if value else repr(value))
+            headers[name] = headers.get(name) or (repr(value) if is_short else saferepr(value, _LONGEST_REPR))
         request = self._request_class(
             message,
             app=self.app,
@@ -114,6 +118,14 @@ class TaskRunner:
 
     def _run(self, current: Delivery, request: Any) -> Any:
         task, is_custom = self.task, self._request_class is not Request
+        if strategy.logger.isEnabledFor(logging.INFO):
+            facts = {
+                "id": request.id,
+                "name": request.name,
+                "args": request.argsrepr,
+                "kwargs": request.kwargsrepr,
+            }
+            strategy.logger.info(trace.LOG_RECEIVED, facts, extra={"data": facts})
         if signals.task_received.receivers:
             signals.task_received.send(sender=None, request=request)
         if not task.acks_late:
@@ -143,8 +155,8 @@ class TaskRunner:
 
 
 def _uncount_retry(_change: Change, _record: Record, data: JobData) -> None:
-    """A message that is requeued comes back as it was."""
-    data.retries -= 1
+    """A message that is requeued comes back as it was, and counts as redelivered."""
+    data.retries, data.interruptions = data.retries - 1, data.interruptions + 1
 
 
 def _read(current: Delivery, name: str, stored: Any, job_id: str) -> Incoming:

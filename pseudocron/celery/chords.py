@@ -5,20 +5,23 @@ the job that joins the results, and that job's own outcome sends the body. So th
 If a part has failed, the parts are kept, and the body is still sent if a person retries that part.
 """
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
-from celery import maybe_signature, states
+from celery import Task, maybe_signature, states
 from celery.exceptions import ChordError
 from celery.result import result_from_tuple
 from kombu import serialization
+from kombu.exceptions import OperationalError
 
 from pseudocron.celery import delivery, messages, records
 from pseudocron.celery.records import UNFINISHED, Entry, key_of, read_entry
+from pseudocron.context import current_runtime
 from pseudocron.jobs import enqueue
 from pseudocron.jobs.options import hook_of
 from pseudocron.jobs.transitions import Change
 from pseudocron.model import lanes
+from pseudocron.model.errors import StoreError
 from pseudocron.model.job import JobData
 from pseudocron.model.record import Body, to_body
 
@@ -90,7 +93,16 @@ def count_part(app: Any, request: Any, state: str, value: str | bytes) -> None:
     # The body has come in this part's message, so that message's serializer can write it.
     serializer = serialization.registry.type_to_name.get(current and current.content_type)
     content_type, encoding, text = serialization.dumps(request.chord, serializer or app.conf.task_serializer)
-    body = messages.to_text(text, content_type, encoding)
+    priority = (request.delivery_info or {}).get("priority")
+    facts = {
+        "group": str(group_id),
+        "last": {
+            "id": str(request.id),
+            "root_id": request.root_id and str(request.root_id),
+            "delivery_info": {"priority": priority},
+        },
+        "secret_body": messages.to_text(text, content_type, encoding),
+    }
     queue = current.attempt.claim.data.queue if current else app.conf.task_default_queue
     chord_key, place_key = key_of("chord", group_id), key_of("place", group_id, request.id)
 
@@ -112,7 +124,7 @@ def count_part(app: Any, request: Any, state: str, value: str | bytes) -> None:
             chord.joined = outcome
             # A failure calls the app's error callbacks in the job itself, so that job runs at most once.
             job = JobData(hook_of(JOIN_TASK), change.now, queue, max_attempts=int(bool(chord.failed)))
-            args = {"group": str(group_id), "failed": bool(chord.failed), "secret_body": body}
+            args = facts | {"failed": bool(chord.failed)}
             enqueue.stage(change, job, enqueue.draft(job, [to_body(args)]))
         _put(change, chord_key, chord)
         return joins
@@ -121,36 +133,54 @@ def count_part(app: Any, request: Any, state: str, value: str | bytes) -> None:
 
 
 def join(app: Any, args: dict[str, Any]) -> None:
-    """The handler of `JOIN_TASK`."""
-    with delivery.all_with_outcome(app) as current:
-        site, backend, group_id = current.attempt.site, app.backend, args["group"]
-        body = maybe_signature(messages.from_text(args["secret_body"], messages.accepted(app)), app=app)
-        keys = [key_of("chord", group_id), key_of("shape", group_id)]
-        found, now = site.store.get(keys), site.now()
-        chord, shape = _read_chord(found.get(keys[0]), now), read_entry(found.get(keys[1]), now)
-        if chord.joined != (states.FAILURE if args["failed"] else states.SUCCESS):
-            return  # a person has retried the part that failed, and another job joins the chord
-        part_keys = [key_of("part", group_id, number) for number in range(chord.returned)]
-        found = site.store.get(part_keys)
-        parts = sorted((_read_part(found.get(key), now) for key in part_keys), key=lambda part: part.index)
-        try:
-            returned = [_unpack(backend, part) for part in parts]
-            results = [result for _, result in returned]
-            if shape.text:
-                header = result_from_tuple(backend.decode(shape.value), app)
-                results = header.join_native(timeout=app.conf.result_chord_join_timeout)
-            body.delay(results)
-        except Exception as error:
-            reason = error if isinstance(error, ChordError) else ChordError(f"Callback error: {error!r}")
-            backend.chord_error_from_stack(body, reason)
-            return
-        keys += part_keys + [key_of("place", group_id, task_id) for task_id, _ in returned]
+    """The handler of `JOIN_TASK`. As in a worker, the last part to return is the parent of what it sends."""
+    task = _stand_in(app)
+    task.push_request(called_directly=False, **args["last"])
+    try:
+        with delivery.all_with_outcome(app):
+            task(app, args)
+    finally:
+        task.pop_request()
 
-        def delete(change: Change) -> None:
-            for key in keys:
-                change.delete(key)
 
-        delivery.write(keys, delete)
+@lru_cache(maxsize=16)
+def _stand_in(app: Any) -> Any:
+    task = type("Join", (Task,), {"name": JOIN_TASK, "run": staticmethod(_join)})()
+    task.bind(app)
+    return task
+
+
+def _join(app: Any, args: dict[str, Any]) -> None:
+    site, backend, group_id = current_runtime(), app.backend, args["group"]
+    body = maybe_signature(messages.from_text(args["secret_body"], messages.accepted(app)), app=app)
+    keys = [key_of("chord", group_id), key_of("shape", group_id)]
+    found, now = site.store.get(keys), site.now()
+    chord, shape = _read_chord(found.get(keys[0]), now), read_entry(found.get(keys[1]), now)
+    if chord.joined != (states.FAILURE if args["failed"] else states.SUCCESS):
+        return  # a person has retried the part that failed, and another job joins the chord
+    part_keys = [key_of("part", group_id, number) for number in range(chord.returned)]
+    found = site.store.get(part_keys)
+    parts = sorted((_read_part(found.get(key), now) for key in part_keys), key=lambda part: part.index)
+    try:
+        returned = [_unpack(backend, part) for part in parts]
+        results = [result for _, result in returned]
+        if shape.text:
+            header = result_from_tuple(backend.decode(shape.value), app)
+            results = header.join_native(timeout=app.conf.result_chord_join_timeout)
+        body.delay(results)
+    except (StoreError, OperationalError):
+        raise  # the job is retried
+    except Exception as error:
+        reason = error if isinstance(error, ChordError) else ChordError(f"Callback error: {error!r}")
+        backend.chord_error_from_stack(body, reason)
+        return
+    keys += part_keys + [key_of("place", group_id, task_id) for task_id, _ in returned]
+
+    def delete(change: Change) -> None:
+        for key in keys:
+            change.delete(key)
+
+    delivery.write(keys, delete)
 
 
 def _unpack(backend: Any, part: Part) -> tuple[str, Any]:

@@ -2,6 +2,7 @@
 
 import logging
 import signal as signals
+from functools import partial
 from typing import Any, NoReturn
 
 from celery import states
@@ -125,9 +126,9 @@ class Control(control.Control):
             for key, result in results.items():
                 stopping[key] = records.revoke(change, key, result, backend.lifetime, terminate=terminate)
 
-        delivery.write(list(results), step)
+        delivery.write(list(results), step, follows_app=True)
         started = [key for key in stopping.values() if key]
-        actions.follow_up(runtime, "cancel", started)
+        runtime.after_commit(partial(actions.follow_up, runtime, "cancel", started))
         for job in search.get_jobs(runtime, [job_id(key) for key in started]).values():
             if not registry.policy(job.hook).isolate:
                 words = "Job %s (%s) runs in a thread, so it stops only at its next update_state"

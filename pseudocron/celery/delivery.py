@@ -12,7 +12,7 @@ from typing import Any
 
 from pseudocron.attempt.claim import RunningAttempt
 from pseudocron.context import current_runtime, running
-from pseudocron.jobs.changes import change_jobs
+from pseudocron.jobs.changes import change_for_app, change_jobs
 from pseudocron.jobs.transitions import Change
 from pseudocron.model.job import JobData, OutcomeKind
 from pseudocron.model.record import Record
@@ -81,11 +81,11 @@ def begin(app: Any) -> Delivery:
 
 
 @contextmanager
-def all_with_outcome(app: Any) -> Iterator[Delivery]:
+def all_with_outcome(app: Any) -> Iterator[None]:
     """For a job of our own, which runs no task's function."""
     delivery = begin(app)
     delivery.finishing = True
-    yield delivery
+    yield
     delivery.keep("done")
 
 
@@ -94,7 +94,8 @@ def finishing() -> Delivery | None:
     return delivery if delivery and delivery.finishing else None
 
 
-def write(keys: list[str], step: Step) -> None:
+def write(keys: list[str], step: Step, *, follows_app: bool = False) -> None:
+    """With `follows_app`, it follows the caller's transaction. A task's state must be seen at once."""
     if delivery := finishing():
         delivery.writes.add(keys, step)
         return
@@ -103,7 +104,10 @@ def write(keys: list[str], step: Step) -> None:
         change.load(keys)
         return step(change)
 
-    if change_jobs(runtime := current_runtime(), work):
+    runtime = current_runtime()
+    if follows_app:
+        change_for_app(runtime, work)
+    elif change_jobs(runtime, work):
         runtime.notifier.notify()
 
 

@@ -93,6 +93,11 @@ class Producer(kombu.Producer):
         self._declared: set[tuple[str, str, str]] = set()
         self.revive(connection.default_channel)
 
+    @property
+    def connections(self) -> "Producer":
+        """Celery asks a pool for `connections.connection`."""
+        return self
+
     def acquire(self, *_: object, **__: object) -> "Producer":
         return self
 

@@ -48,6 +48,11 @@ def until_ready(
     deadline, call_at = began + (inf if timeout is None else timeout), began + (interval or 0)
     while True:
         entries: dict[str, Entry] = backend.read([*earlier, *pending])
+        # This call raises the error of an earlier task, and reads each of them by itself to find one.
+        has_failed = any(entries[key].state in states.PROPAGATE_STATES for key in earlier)
+        if on_interval and (has_failed or monotonic() >= call_at):
+            on_interval()
+            call_at = monotonic() + (interval or 0)
         for key, entry in entries.items():
             if entry.job not in seen:
                 seen.add(entry.job)
@@ -59,11 +64,6 @@ def until_ready(
                 yield pending.pop(key), backend.meta_of(entry)
         if not pending:
             return
-        # This call raises the error of an earlier task, and reads each of them by itself to find one.
-        has_failed = any(entries[key].state in states.PROPAGATE_STATES for key in earlier)
-        if on_interval and (has_failed or monotonic() >= call_at):
-            on_interval()
-            call_at = monotonic() + (interval or 0)
         if (now := monotonic()) >= deadline:
             raise exceptions.TimeoutError("The operation timed out.")
         earlier = [key for key in earlier if entries[key].state not in states.READY_STATES]

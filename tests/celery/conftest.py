@@ -23,6 +23,17 @@ def app(monkeypatch):
 
 
 @pytest.fixture
+def define(app):
+    """Makes a task of a lambda, which Celery takes only under another name."""
+
+    def define(name, function, **options):
+        function.__name__ = name
+        return app.task(function, **options)
+
+    return define
+
+
+@pytest.fixture
 def jobs(local_cron):
     return Harness(local_cron)
 

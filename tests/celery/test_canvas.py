@@ -15,8 +15,8 @@ def test_chains_groups_and_chords_leave_only_their_results(cron, add, total):
     assert {one.key.split(":")[0] for one in all_records(cron) if "celery" in one.key} == {"celery-task"}
 
 
-def test_a_chords_results_keep_their_order_and_shape(jobs, app, add):
-    same = app.task(name="same")(lambda value: value)
+def test_a_chords_results_keep_their_order_and_shape(jobs, app, define, add):
+    same = define("same", lambda value: value)
     late = chord([add.s(1, 1).set(countdown=9), add.s(2, 2).set(ignore_result=True)], same.s())()
     nested = chord([add.s(0, 1), chain(add.s(1, 1), group(add.s(1), add.s(2)))], same.s())()
     parts = group(add.s(n, n) for n in range(3))()
@@ -46,9 +46,9 @@ def test_a_failure_calls_the_error_callbacks_and_fails_the_rest_of_the_chain(job
         result.get()
 
 
-def test_a_chord_fails_once_and_goes_on_when_its_parts_are_retried(jobs, app, add, total, alarm, ran):
+def test_a_chord_fails_once_and_goes_on_when_its_parts_are_retried(jobs, app, define, add, total, alarm, ran):
     broken = [True]
-    flaky = app.task(name="flaky")(lambda n: n // (not broken))
+    flaky = define("flaky", lambda n: n // (not broken))
     result = chord([flaky.s(1), add.s(1, 1), flaky.s(3)], total.s().on_error(alarm.s()))()
     jobs.drain()
     with pytest.raises(ChordError, match="ZeroDivisionError"):
@@ -74,7 +74,7 @@ def test_a_part_that_never_runs_fails_its_chord(jobs, add, total, alarm, ran, en
     assert (result.state, ran) == ("FAILURE", ["ChordError"])
 
 
-def test_nothing_follows_a_task_whose_outcome_was_not_stored(jobs, app, total, ran):
+def test_nothing_follows_a_task_whose_outcome_was_not_stored(jobs, app, define, total, ran):
     """Each job is cut off once, after Celery has sent its callbacks and counted it."""
     seen = set()
 
@@ -86,7 +86,7 @@ def test_nothing_follows_a_task_whose_outcome_was_not_stored(jobs, app, total, r
             raise Interrupted("A shutdown")
 
     app.conf.task_acks_late = True
-    one = app.task(name="one")(lambda *_: 1)
+    one = define("one", lambda *_: 1)
     result = chord([one.s() | one.s(), one.s().set(link=one.s())], total.s())()
     jobs.drain()
     assert (result.get(), len(find_jobs(name="one")), len(find_jobs(name="total"))) == (2, 4, 1)

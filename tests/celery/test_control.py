@@ -65,9 +65,9 @@ def test_a_running_task_goes_on_unless_terminated_but_is_not_retried(jobs, app, 
     assert (ran, result.state, find_jobs(name="work")[0].state) == (reached, "REVOKED", "cancelled")
 
 
-def test_inspect_answers_from_the_store(jobs, app, add, ran):
+def test_inspect_answers_from_the_store(jobs, app, define, add, ran):
     inspect = app.control.inspect()
-    look = app.task(name="look")(lambda: ran.extend(*inspect.active().values()))
+    look = define("look", lambda: ran.extend(*inspect.active().values()))
     first, now, later = look.delay(), add.delay(1, 2), add.apply_async((3, 4), countdown=60)
     [reserved], [[scheduled]] = inspect.reserved().values(), inspect.scheduled().values()
     assert [one["id"] for one in reserved] == [first.id, now.id]

@@ -30,14 +30,19 @@ TASKS = """
     def alarm(request, error, traceback):
         note(f"{request.task} {type(error).__name__}", "alarms")
 
-    def hang_once(name):
+    def hang(name):
         note(name)
         while not Path("go").exists():
             time.sleep(0.01)
         return 1
 
-    once = shared_task(name="once")(lambda: hang_once("once"))
-    again = shared_task(name="again", acks_late=True)(lambda: hang_once("again"))
+    @shared_task(name="once")
+    def once():
+        return hang("once")
+
+    @shared_task(name="again", acks_late=True)
+    def again():
+        return hang("again")
 
     @shared_task(name="soft", soft_time_limit=0.1)
     def soft():
@@ -46,8 +51,13 @@ TASKS = """
         except SoftTimeLimitExceeded:
             return os.getpid()
 
-    unlimited = shared_task(name="unlimited")(lambda: soft.run())
-    hard = shared_task(name="hard", time_limit=0.1, acks_late=True)(lambda: time.sleep(60))
+    @shared_task(name="unlimited")
+    def unlimited():
+        return soft.run()
+
+    @shared_task(name="hard", time_limit=0.1, acks_late=True)
+    def hard():
+        time.sleep(60)
 
     @shared_task(name="killed", time_limit=0.1, acks_late=True)
     def killed():

@@ -61,8 +61,8 @@ def test_whatever_celerys_json_takes_arrives_equal(jobs, app, ran, value):
     assert ran == [((value,), {"*args": 1, "one": value}, "x" * 9000), ((value,), {}, uuid.UUID(int=1))]
 
 
-def test_args_over_the_limit_are_refused_unless_compressed(jobs, app):
-    size = app.task(name="size")(lambda text: len(text))
+def test_args_over_the_limit_are_refused_unless_compressed(jobs, define):
+    size = define("size", lambda text: len(text))
     with pytest.raises(InvalidInput, match="over 1 MB"):
         size.delay("x" * 2_000_000)
     result = size.apply_async(("x" * 2_000_000,), compression="gzip")
@@ -71,8 +71,8 @@ def test_args_over_the_limit_are_refused_unless_compressed(jobs, app):
 
 
 @pytest.mark.parametrize("serializer", ["json", "pickle"])
-def test_a_secret_is_masked_in_all_that_is_shown(jobs, app, serializer):
-    login = app.task(name="login")(lambda user, password: None)
+def test_a_secret_is_masked_in_all_that_is_shown(jobs, define, serializer):
+    login = define("login", lambda user, password: None)
     login.apply_async(kwargs={"user": "ada", "password": "hunter2"}, serializer=serializer)
     [job] = find_jobs(text="ada")
     shown = masked_json([job.args, job.meta])
@@ -80,9 +80,9 @@ def test_a_secret_is_masked_in_all_that_is_shown(jobs, app, serializer):
 
 
 @pytest.mark.parametrize("accepted", [True, False])
-def test_pickle_works_only_where_it_is_accepted(jobs, app, ran, accepted):
+def test_pickle_works_only_where_it_is_accepted(jobs, app, define, ran, accepted):
     app.conf.accept_content = ["json", "pickle"] if accepted else ["json"]
-    result = app.task(name="keep")(lambda value: ran.append(value)).apply_async(({1},), serializer="pickle")
+    result = define("keep", lambda value: ran.append(value)).apply_async(({1},), serializer="pickle")
     jobs.drain()
     assert ran == [{1}] * accepted
     if not accepted:
@@ -160,7 +160,7 @@ def test_ignore_reject_and_review(jobs, app, ran):
     assert results[3].state == "SUCCESS" and set(ran) == {0}
 
 
-def test_base_classes_request_classes_and_signals(jobs, app, ran, connect):
+def test_base_classes_request_classes_and_signals(jobs, define, ran, connect):
     class Noting(Request):
         def on_failure(self, *args, **kwargs):
             ran.append("request failed")
@@ -177,7 +177,7 @@ def test_base_classes_request_classes_and_signals(jobs, app, ran, connect):
 
     for name in "after_task_publish", "task_received", "task_prerun", "task_success", "task_failure":
         connect(getattr(signals, name), lambda name=name, **_: ran.append(name))
-    invert = app.task(name="invert", base=Base)(lambda n: 1 / n)
+    invert = define("invert", lambda n: 1 / n, base=Base)
     start = ["after_task_publish", "task_received", "task_prerun", "called"]
     for n, end in (1, ["SUCCESS", "task_success"]), (0, ["task_failure", "request failed"]):
         invert.delay(n)
@@ -198,8 +198,8 @@ def test_states_are_seen_while_the_task_runs(jobs, app, ran):
     assert ran == ["STARTED", {"done": 1}]
 
 
-def test_a_task_may_wait_for_one_that_it_sends(jobs, app, add):
-    result = app.task(name="outer")(lambda: add.delay(1, 2).get(timeout=30)).delay()
+def test_a_task_may_wait_for_one_that_it_sends(jobs, define, add):
+    result = define("outer", lambda: add.delay(1, 2).get(timeout=30)).delay()
     jobs.drain()
     assert result.get() == 3
 
@@ -224,9 +224,11 @@ def test_results_expire_and_leave_nothing(jobs, local_cron, app, add):
 
 
 @pytest.mark.parametrize(("backend", "state"), [("redis://127.0.0.1:1", "failed"), (None, "done")])
-def test_a_result_that_cannot_be_stored_fails_only_a_task_that_had_a_backend(jobs, app, backend, state):
+def test_a_result_that_cannot_be_stored_fails_only_a_task_that_had_a_backend(
+    jobs, app, define, backend, state
+):
     app.conf.result_backend = backend
-    result = app.task(name="odd")(lambda: object()).delay()
+    result = define("odd", lambda: object()).delay()
     jobs.drain()
     assert find_jobs()[0].state == state
     with pytest.raises(EncodeError):
@@ -243,17 +245,17 @@ def test_countdown_eta_and_expires(jobs, app, add, connect, ran):
     assert (jobs.advance(1), later.get(), jobs.advance(29), jobs.advance(1), at.get()) == (1, 2, 0, 1, 4)
 
 
-def test_rate_limit(jobs, app):
-    slow = app.task(name="slow", rate_limit="6/m")(lambda: None)
+def test_rate_limit(jobs, define):
+    slow = define("slow", lambda: None, rate_limit="6/m")
     for _ in range(3):
         slow.delay()
     assert [jobs.drain(), jobs.advance(9), jobs.advance(1.5), jobs.advance(10.5)] == [1, 0, 1, 1]
 
 
 @pytest.mark.parametrize(("broker", "order"), [("redis://old", [0, 5, 9]), ("amqp://old", [9, 5, 0])])
-def test_priorities_have_the_old_brokers_order(jobs, app, ran, broker, order):
+def test_priorities_have_the_old_brokers_order(jobs, app, define, ran, broker, order):
     app.conf.broker_url = broker
-    keep = app.task(name="keep")(lambda n: ran.append(n))
+    keep = define("keep", lambda n: ran.append(n))
     for n in 5, 0, 9:
         keep.apply_async((n,), priority=n)
     jobs.drain()
@@ -282,11 +284,11 @@ def test_a_store_that_is_down_raises_what_a_broker_would(jobs, local_cron, add, 
         add.delay(1, 2)
 
 
-def test_what_cannot_be_done_is_refused_or_logged(jobs, app, add, said, connect):
+def test_what_cannot_be_done_is_refused_or_logged(jobs, app, define, add, said, connect):
     connect(signals.worker_ready, lambda **_: None)
     app.conf.task_send_sent_event = True
     task(name="taken")(lambda: None)
-    app.task(name="taken")(lambda: None)
+    define("taken", lambda: None)
     add.delay(1, 2)
     assert all(words in said() for words in ("worker_ready", "events are dropped", "Another task has"))
     for call in (

@@ -1,16 +1,16 @@
 """Turning a message that Celery sends into a job, or into the next attempt of the job that sent it."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from functools import lru_cache, partial
 from typing import Any
 
 from celery.utils.time import maybe_iso8601, maybe_make_aware
-from msgspec.structs import astuple
 
 from pseudocron.api import queue
 from pseudocron.args.values import decode, encode
 from pseudocron.celery import delivery, messages, records
-from pseudocron.celery.delivery import Delivery
+from pseudocron.celery.delivery import Delivery, Writes
 from pseudocron.celery.errors import NotSupported
 from pseudocron.celery.messages import Outgoing
 from pseudocron.context import current_runtime
@@ -38,25 +38,26 @@ def publish(app: Any, message: Outgoing, queue_name: str, exchange: str, routing
     args, envelope = messages.pack(message, exchange, routing_key)
     options["meta"] = {messages.META_KEY: envelope, ON_ABORT: ABORT_TASK}
     key, writes = records.key_of("task", headers["id"]), delivery.take_unsent()
-
-    def store_now(_: JobData, drafts: list[Record]) -> list[Record]:
-        writes.keys.append(key)
-        writes.edit = lambda change, record, data: records.add_job(change, key, record, data)
-        return [enqueue.DraftWithExtra(*astuple(drafts[0]), extra=writes)]
-
-    def store_with_outcome(sender: Delivery, data: JobData, drafts: list[Record]) -> list[Record]:
-        def step(change: Change) -> bool:
-            records.add_job(change, key, enqueue.stage(change, data, drafts)[0], data)
-            return True
-
-        writes.add([key], step)
-        sender.writes.extend(writes)
-        return []
-
+    writes.keys.append(key)
     if current and _follows_outcome(current, headers):
-        queue.add(runtime, name, [args], options, partial(store_with_outcome, current))
+        queue.add(runtime, name, [args], options, partial(_draft_for_outcome, current, writes, key))
     else:
-        queue.add(runtime, name, [args], options, store_now)
+        writes.edit = lambda change, record, data: records.add_job(change, key, record, data)
+        queue.add(runtime, name, [args], options, partial(enqueue.draft_with, writes))
+
+
+def _draft_for_outcome(
+    current: Delivery, writes: Writes, key: str, data: JobData, payloads: Sequence[str]
+) -> list[Record]:
+    drafts = enqueue.draft(data, payloads)
+
+    def step(change: Change) -> bool:
+        records.add_job(change, key, enqueue.stage(change, data, drafts)[0], data)
+        return True
+
+    writes.steps.append(step)
+    current.writes.extend(writes)
+    return []
 
 
 def _follows_outcome(current: Delivery, headers: dict[str, Any]) -> bool:

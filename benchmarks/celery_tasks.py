@@ -19,7 +19,7 @@ from tests.support.waiting import wait_for
 TASKS = 10_000
 PARTS = 1000
 OURS, THEIRS = "pseudocron", "Celery"
-CASES = ("drain", "chord", "memory")
+CASES = ("drain", "late", "chord", "memory")
 
 SHOP = """
     import os, time
@@ -28,6 +28,7 @@ SHOP = """
 
     web = Flask(__name__)
     celery = Celery("shop", broker=os.environ["REDIS"], backend=os.environ["REDIS"])
+    celery.conf.task_acks_late = "ACKS_LATE" in os.environ
     celery.conf.beat_schedule = {"tidy": {"task": "shop.add", "schedule": 3600, "args": (1, 2)}}
 
     if os.environ["SIDE"] == "pseudocron":
@@ -103,13 +104,19 @@ def last_number(output):
     return float(output.splitlines()[-1])
 
 
-def drain(side, count):
+def drain(side, count, **environ):
     with shop(side) as project:
+        project.environ |= environ
         sent = last_number(project.python(SEND.format(count=count)))
         project.start("python", "-m", *WORKERS[side])
         wait_for(lambda: len(project.notes()) == 2, 300)
         first, last = sorted(map(float, project.notes()))
     return {"delay": sent, "drain": count / (last - first)}
+
+
+def late(side, count):
+    """With `acks_late`, no task's start has to be stored before it runs."""
+    return {"late": drain(side, count, ACKS_LATE="1")["drain"]}
 
 
 def chord(side, count):
@@ -136,7 +143,8 @@ def memory(side, requests):
 
 
 def main(rounds, quick=False, cases=CASES, **_):
-    sizes = {drain: 300, chord: 50, memory: 5} if quick else {drain: TASKS, chord: PARTS, memory: 50}
+    tasks, parts = (300, 50) if quick else (TASKS, PARTS)
+    sizes = {drain: tasks, late: tasks, chord: parts, memory: 50}
     found = defaultdict(lambda: defaultdict(list))
     for measure, size in sizes.items():
         for side in [OURS, THEIRS] * rounds if measure.__name__ in cases else ():
@@ -145,8 +153,9 @@ def main(rounds, quick=False, cases=CASES, **_):
     heading("The same Celery tasks on Redis", OURS, THEIRS, "Ratio", "Target")
     for name, words, target in (
         ("drain", "Drain, tasks a second", "3x, then 5x"),
+        ("late", "The same with `acks_late`", "3x, then 5x"),
         ("delay", "`delay()`, calls a second", "1x"),
-        ("chord", f"A chord of {sizes[chord]:,}, parts a second", "3x"),
+        ("chord", f"A chord of {parts:,}, parts a second", "3x"),
         ("memory", "The whole site less Redis, MB", ""),
         ("count", "Its processes", ""),
     ):

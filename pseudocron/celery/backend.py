@@ -180,10 +180,10 @@ class Backend(BaseBackend):
             )
 
     def set_chord_size(self, group_id: str, chord_size: int) -> None:
-        chords.set_size(group_id, chord_size)
+        chords.resize(group_id, size=chord_size)
 
     def add_to_chord(self, group_id: str, result: Any) -> None:
-        chords.add_part(group_id)
+        chords.resize(group_id, added=1)
 
     def on_chord_part_return(self, request: Any, state: str, result: Any, **_: object) -> None:
         if request.group and request.id:

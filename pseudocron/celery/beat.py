@@ -5,6 +5,7 @@ from copy import copy
 from datetime import timedelta
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from celery import schedules
@@ -22,10 +23,23 @@ from pseudocron.site.registry import Declaration, registry
 PREFIX = "beat:"
 
 _DATABASE_APP = "django_celery_beat"
+_ROWS = "pseudocron.celery.django_beat"
 _KNOWN_SCHEDULERS = ("celery.beat:", "celery.beat.", f"{_DATABASE_APP}.", "django")
 _KNOWN_RULES = (schedules.schedule.is_due, schedules.crontab.is_due, schedules.solar.is_due)
 _LONGEST_NAME = 150
 _MINUTE = 60 * SECOND
+
+
+def watch_rows() -> None:
+    """Hear of edits to django-celery-beat's rows. Django may not have loaded that model yet, or ever."""
+    if find_spec(_DATABASE_APP):
+        import_module("django.db.models.signals").post_save.connect(_after_save)
+
+
+def _after_save(sender: Any, **_: object) -> None:
+    if sender._meta.label == f"{_DATABASE_APP}.PeriodicTasks":  # any edit saves its one row
+        runtime, rows = context.current_runtime(), import_module(_ROWS)
+        runtime.log.guard("look at an edited periodic task", partial(rows.look, runtime, "edit", 0))
 
 
 class Beat:
@@ -45,7 +59,7 @@ class Beat:
             registry.set(hook, [])
         self._declared = set()
         if (apps := context.django_apps()) and apps.is_installed(_DATABASE_APP):
-            import_module("pseudocron.celery.django_beat").register(self._app)
+            import_module(_ROWS).register(self._app)
             return
         scheduler = Scheduler(self._app, lazy=True)
         scheduler.install_default_entries(entries)
@@ -88,9 +102,11 @@ def _recurrence(schedule: Any) -> Recurrence:
     if type(schedule) is schedules.schedule and not schedule.relative:
         return from_interval(to_span(schedule.run_every, "Its interval", zero=False))
     words = f"{schedule!r} ({schedule.tz})"
-    if isinstance(schedule, schedules.schedule):
-        words = f"{words}, relative" if schedule.relative else words
-    return Recurrence(digest(words), words, partial(_tick_after, schedule))
+    if getattr(schedule, "relative", False):
+        words += ", relative"
+    # The sun's times are found by iteration, so the same event can seem to come again a moment later.
+    tolerance = _MINUTE if isinstance(schedule, schedules.solar) else 0
+    return Recurrence(digest(words), words, partial(_tick_after, schedule), tolerance=tolerance)
 
 
 def _tick_after(schedule: Any, after: int, _anchor: int) -> int:

@@ -5,6 +5,7 @@ the job that joins the results, and that job's own outcome sends the body. So th
 If a part has failed, the parts are kept, and the body is still sent if a person retries that part.
 """
 
+from copy import copy
 from functools import lru_cache, partial
 from typing import Any
 
@@ -30,12 +31,23 @@ JOIN_TASK = "pseudocron.celery.join"
 _LAST = 2**31  # the index of a part that has none
 
 
+class Join(Body):
+    """The args of the job that joins a chord."""
+
+    group: str
+    secret_body: list[str]  # the dashboard masks a key like this
+    last: dict[str, Any]  # of the request of the last part
+    queue: str
+    failed: bool = False
+
+
 class Chord(Body):
     size: int | None = None  # Celery knows it only just before it sends the last part
     added: int = 0  # by `add_to_chord`
     returned: int = 0
     failed: int = 0
     joined: str = ""  # SUCCESS or FAILURE, once a job has been queued for that
+    join: Join | None = None  # from the latest part to return
 
 
 class Part(Entry):
@@ -68,43 +80,34 @@ def set_shape(group_id: str, value: str | bytes) -> None:
     delivery.write_with_next_task([key], step)
 
 
-def set_size(group_id: str, size: int) -> None:
-    def step(change: Change) -> None:
+def _save(change: Change, group_id: str, chord: Chord) -> bool:
+    """True if this has completed it, and has queued the job that joins it."""
+    outcome = states.FAILURE if chord.failed else states.SUCCESS
+    is_complete = chord.size is not None and chord.returned >= chord.size + chord.added
+    join = chord.join if is_complete and chord.joined not in (outcome, states.SUCCESS) else None
+    if join:
+        chord.joined, join.failed = outcome, bool(chord.failed)
+        # A failure calls the app's error callbacks in the job itself, so that job runs at most once.
+        job = JobData(hook_of(JOIN_TASK), change.now, join.queue, max_attempts=int(join.failed))
+        enqueue.stage(change, job, enqueue.draft(job, [to_body(join)]))
+    _put(change, key_of("chord", group_id), chord)
+    return join is not None
+
+
+def resize(group_id: str, size: int | None = None, added: int = 0) -> None:
+    def step(change: Change) -> bool:
         chord = _get(change, group_id)
-        chord.size = size
-        _put(change, key, chord)
+        chord.size, chord.added = chord.size if size is None else size, chord.added + added
+        return _save(change, group_id, chord)
 
-    delivery.write_with_next_task([key := key_of("chord", group_id)], step)
-
-
-def add_part(group_id: str) -> None:
-    def step(change: Change) -> None:
-        chord = _get(change, group_id)
-        chord.added += 1
-        _put(change, key, chord)
-
-    delivery.write_with_next_task([key := key_of("chord", group_id)], step)
+    delivery.write_with_next_task([key_of("chord", group_id)], step)
 
 
 def count_part(app: Any, request: Any, state: str, value: str | bytes) -> None:
-    group_id, failed, current = request.group, state in states.PROPAGATE_STATES, delivery.current.get()
+    group_id, failed = request.group, state in states.PROPAGATE_STATES
     part = Part(index=_LAST if request.group_index is None else request.group_index)
     part.set_value(state, value)
-    # The body has come in this part's message, so that message's serializer can write it.
-    serializer = serialization.registry.type_to_name.get(current and current.content_type)
-    content_type, encoding, text = serialization.dumps(request.chord, serializer or app.conf.task_serializer)
-    priority = (request.delivery_info or {}).get("priority")
-    facts = {
-        "group": str(group_id),
-        "last": {
-            "id": str(request.id),
-            "root_id": request.root_id and str(request.root_id),
-            "delivery_info": {"priority": priority},
-        },
-        "secret_body": messages.to_text(text, content_type, encoding),
-    }
-    queue = current.attempt.claim.data.queue if current else app.conf.task_default_queue
-    chord_key, place_key = key_of("chord", group_id), key_of("place", group_id, request.id)
+    join, place_key = _join_args(app, request), key_of("place", group_id, request.id)
 
     def step(change: Change) -> bool:
         chord, place = _get(change, group_id), _read_place(change.get(place_key), change.now)
@@ -114,22 +117,24 @@ def count_part(app: Any, request: Any, state: str, value: str | bytes) -> None:
                 change.assume_absent([key_of("part", group_id, place.number)])
         elif failed or not place.failed:
             return False  # only a success may replace a failure
-        chord.failed, place.failed = chord.failed + failed - place.failed, failed
+        chord.failed, chord.join, place.failed = chord.failed + failed - place.failed, copy(join), failed
         change.get(part_key := key_of("part", group_id, place.number))
         _put(change, part_key, part)
         _put(change, place_key, place)
-        outcome = states.FAILURE if chord.failed else states.SUCCESS
-        is_complete = chord.size is not None and chord.returned >= chord.size + chord.added
-        if joins := is_complete and chord.joined not in (outcome, states.SUCCESS):
-            chord.joined = outcome
-            # A failure calls the app's error callbacks in the job itself, so that job runs at most once.
-            job = JobData(hook_of(JOIN_TASK), change.now, queue, max_attempts=int(bool(chord.failed)))
-            args = facts | {"failed": bool(chord.failed)}
-            enqueue.stage(change, job, enqueue.draft(job, [to_body(args)]))
-        _put(change, chord_key, chord)
-        return joins
+        return _save(change, group_id, chord)
 
-    delivery.write([chord_key, place_key], step)
+    delivery.write([key_of("chord", group_id), place_key], step)
+
+
+def _join_args(app: Any, request: Any) -> Join:
+    current = delivery.current.get()
+    # The body has come in this part's message, so that message's serializer can write it.
+    serializer = serialization.registry.type_to_name.get(current and current.content_type)
+    content_type, encoding, text = serialization.dumps(request.chord, serializer or app.conf.task_serializer)
+    last = {"id": str(request.id), "root_id": request.root_id and str(request.root_id)}
+    last["delivery_info"] = {"priority": (request.delivery_info or {}).get("priority")}
+    queue = current.attempt.claim.data.queue if current else app.conf.task_default_queue
+    return Join(str(request.group), messages.to_text(text, content_type, encoding), last, queue)
 
 
 def join(app: Any, args: dict[str, Any]) -> None:
@@ -156,7 +161,7 @@ def _join(app: Any, args: dict[str, Any]) -> None:
     keys = [key_of("chord", group_id), key_of("shape", group_id)]
     found, now = site.store.get(keys), site.now()
     chord, shape = _read_chord(found.get(keys[0]), now), read_entry(found.get(keys[1]), now)
-    if chord.joined != (states.FAILURE if args["failed"] else states.SUCCESS):
+    if chord.joined != (states.FAILURE if args.get("failed") else states.SUCCESS):
         return  # a person has retried the part that failed, and another job joins the chord
     part_keys = [key_of("part", group_id, number) for number in range(chord.returned)]
     found = site.store.get(part_keys)

@@ -2,6 +2,7 @@
 
 import logging
 import signal as signals
+from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -69,7 +70,8 @@ class Inspect(control.Inspect):
 
     def _describe(self, job: Job) -> dict[str, Any]:
         message = messages.unpack(_name(job), job.id, job.queue, job.args, job.meta, tagged=True)
-        messages.open_body(message, messages.accepted(self.app))
+        with suppress(*messages.UNREADABLE):
+            messages.open_body(message, messages.accepted(self.app))
         return {
             "id": message.headers["id"],
             "name": _name(job),
@@ -95,7 +97,7 @@ def _status(job: Job) -> str:
 class Control(control.Control):
     @property
     def inspect(self) -> Any:
-        return type("Inspect", (Inspect,), {"app": self.app})
+        return partial(Inspect, app=self.app)
 
     def broadcast(self, command: str, *_: object, **__: object) -> NoReturn:
         _refuse(command)

@@ -8,9 +8,11 @@ So a crash or a lost lease leaves all of that or none, and a repeat doubles none
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 from pseudocron.attempt.claim import RunningAttempt
+from pseudocron.celery.records import key_of
 from pseudocron.context import current_runtime, running
 from pseudocron.jobs.changes import change_for_app, change_jobs
 from pseudocron.jobs.transitions import Change
@@ -23,10 +25,11 @@ Step = Callable[[Change], bool | None]  # true if it has added a job
 class Writes:
     """Changes to the store that are made together. It is an `ExtraWrite`."""
 
-    __slots__ = ("adds_jobs", "edit", "keys", "steps")
+    __slots__ = ("adds_jobs", "edit", "expected", "keys", "steps")
 
     def __init__(self) -> None:
         self.keys: list[str] = []
+        self.expected: list[Record] = []
         self.steps: list[Step] = []
         self.adds_jobs = False
         self.edit: Callable[[Change, Record, JobData], None] | None = None  # of the job itself
@@ -39,26 +42,35 @@ class Writes:
         self.keys += other.keys
         self.steps += other.steps
 
-    def apply(self, change: Change, record: Record, data: JobData) -> None:
+    def run_steps(self, change: Change) -> bool:
         added = [step(change) for step in self.steps]
-        self.adds_jobs = any(added)
+        return any(added)
+
+    def apply(self, change: Change, record: Record, data: JobData) -> None:
+        self.adds_jobs = self.run_steps(change)
         if self.edit:
             self.edit(change, record, data)
 
 
+@dataclass(slots=True)
 class Delivery:
     """One attempt of a job that runs a task, joins a chord or sends a scheduled task."""
 
-    __slots__ = ("attempt", "content_type", "finishing", "headers", "results", "retry_after", "writes")
+    attempt: RunningAttempt
+    headers: dict[str, Any] = field(default_factory=dict)  # of the task's message, as is the next
+    content_type: str = ""
+    finishing: bool = False  # the task's function has ended, so writes wait for the outcome
+    has_written: bool = False  # before that
+    writes: Writes = field(default_factory=Writes)
+    results: dict[str, tuple[str, str | bytes]] = field(
+        default_factory=dict
+    )  # in `writes`, for handlers to read
+    retry_after: float | None = None  # seconds, once the task has asked for a retry
 
-    def __init__(self, attempt: RunningAttempt) -> None:
-        self.attempt = attempt
-        self.headers: dict[str, Any] = {}  # of the task's message, as is its content type
-        self.content_type = ""
-        self.finishing = False  # the task's function has ended, so writes wait for the outcome
-        self.writes = Writes()
-        self.results: dict[str, tuple[str, str | bytes]] = {}  # those in `writes`, for its handlers to read
-        self.retry_after: float | None = None  # seconds, once the task has asked for a retry
+    @property
+    def key(self) -> str:
+        """Of the task's record."""
+        return key_of("task", self.headers["id"])
 
     def keep(self, kind: OutcomeKind) -> None:
         """Have the writes made if the attempt ends in this way."""
@@ -105,6 +117,8 @@ def write(keys: list[str], step: Step, *, follows_app: bool = False) -> None:
         return step(change)
 
     runtime = current_runtime()
+    if delivery := current.get():
+        delivery.has_written = True
     if follows_app:
         change_for_app(runtime, work)
     elif change_jobs(runtime, work):
@@ -116,6 +130,13 @@ def write_with_next_task(keys: list[str], step: Step) -> None:
     unsent = _unsent.get() or Writes()
     unsent.add(keys, step)
     _unsent.set(unsent)
+
+
+def write_unsent() -> None:
+    """For when no task has followed, as when the last part of a chord is empty."""
+    if _unsent.get():
+        unsent = take_unsent()
+        write(unsent.keys, unsent.run_steps, follows_app=True)
 
 
 def take_unsent() -> Writes:

@@ -4,6 +4,7 @@
 """
 
 import logging
+import sys
 import threading
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from celery.utils.time import rate
 
 from pseudocron import context
 from pseudocron.celery import chords
-from pseudocron.celery.beat import Beat
+from pseudocron.celery.beat import Beat, watch_rows
 from pseudocron.celery.publishing import ABORT_TASK, LIMITED
 from pseudocron.celery.worker import TaskRunner, report_abort
 from pseudocron.jobs.options import hook_of
@@ -41,6 +42,8 @@ class Discovery:
         for fixup in self._fixups:
             # That receiver sets Django up again, which would reset the logging of a process that is serving.
             signals.import_modules.disconnect(fixup.on_import_modules, sender=app)
+        if self._fixups or "django.conf" in sys.modules:
+            watch_rows()
         self._lock = threading.RLock()
         self._beat: Beat | None = None
         self._tasks: dict[str, Any] = {}
@@ -51,11 +54,12 @@ class Discovery:
                 return
             # Outside the lock, since a module may send a task while another thread waits to import it.
             self._import_tasks()
+        tasks = self._app.tasks
         with self._lock:
             if self._beat is None:
                 self._beat = Beat(self._app, self._log)
                 self._begin()
-            if self._tasks != (tasks := self._app.tasks):
+            if self._tasks != tasks:
                 known, self._tasks = self._tasks, dict(tasks)
                 for name, task in self._tasks.items():
                     if known.get(name) is not task:

@@ -10,8 +10,7 @@ from typing import Any
 
 from celery.beat import Scheduler
 from django.db import router, transaction
-from django.db.models.signals import post_save
-from django_celery_beat.models import PeriodicTask, PeriodicTasks
+from django_celery_beat.models import PeriodicTask
 from django_celery_beat.schedulers import ModelEntry
 
 from pseudocron.api import queue
@@ -36,16 +35,9 @@ def register(app: Any) -> None:
     beat.declare(f"{beat.PREFIX}database", from_interval(_EVERY * SECOND), partial(_send_due, app), options)
     registry.set(hook_of(TASK), [])
     registry.add(hook_of(TASK), partial(_send_due, app), options=options)
-    post_save.connect(_after_edit, sender=PeriodicTasks)
 
 
-def _after_edit(**_: object) -> None:
-    """Any edit saves the one row of `PeriodicTasks`."""
-    runtime = current_runtime()
-    runtime.log.guard("look at an edited periodic task", partial(_look, runtime, "edit", 0))
-
-
-def _look(runtime: Runtime, key: str, seconds: float) -> None:
+def look(runtime: Runtime, key: str, seconds: float) -> None:
     queue.add(runtime, TASK, ["{}"], {"unique": key, "debounce": seconds})
 
 
@@ -62,7 +54,7 @@ def _send_due(app: Any, _args: object = None) -> None:
             words = "Cannot run the periodic task %r"
             runtime.log.seldom(f"periodic {row.name}", logging.ERROR, words, row.name, error=error)
     if min(waits) < _EVERY:
-        _look(runtime, "next", min(waits))
+        look(runtime, "next", min(waits))
 
 
 def _send_if_due(scheduler: Any, row: Any) -> float:

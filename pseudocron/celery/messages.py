@@ -12,14 +12,17 @@ from functools import lru_cache
 from typing import Any
 
 from kombu import compression, serialization
+from kombu.exceptions import ContentDisallowed, DecodeError
 from kombu.utils import json as kombu_json
 
 from pseudocron.args.arguments import POSITIONAL
 from pseudocron.args.values import encode
 from pseudocron.model.errors import Fail, InvalidInput
+from pseudocron.model.job import storable
 
 META_KEY = "celery"
 JSON = "application/json"
+UNREADABLE = ContentDisallowed, DecodeError
 
 _ENVELOPE = "*celery"  # the key in the args of one that is too large for the meta
 _BODY = "*secret_body"  # the dashboard masks a key like this, and could not mask what is inside
@@ -79,6 +82,8 @@ def pack(message: Outgoing, exchange: str, routing_key: str) -> tuple[str, dict[
     envelope["headers"].update(
         (name, headers[name]) for name in ("argsrepr", "kwargsrepr") if name in properties
     )
+    if headers.get("root_id") == headers["id"]:
+        del envelope["headers"]["root_id"]
     if message.content_type == JSON and "compression" not in headers:
         args, kwargs, canvas = json.loads(message.body)
         if _RESERVED.isdisjoint(kwargs):
@@ -87,9 +92,8 @@ def pack(message: Outgoing, exchange: str, routing_key: str) -> tuple[str, dict[
                 stored = {POSITIONAL: args, **kwargs} if args else kwargs
                 return _with_envelope(stored, envelope | {"canvas": used} if used else envelope)
     body = to_text(message.body, message.content_type, message.content_encoding)
-    return _with_envelope(
-        {POSITIONAL: headers.get("argsrepr"), _KWARGS: headers.get("kwargsrepr"), _BODY: body}, envelope
-    )
+    shown = {POSITIONAL: headers.get("argsrepr"), _KWARGS: headers.get("kwargsrepr")}
+    return _with_envelope({key: storable(str(text)) for key, text in shown.items()} | {_BODY: body}, envelope)
 
 
 def _with_envelope(args: dict[str, Any], envelope: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -126,7 +130,7 @@ def unpack(
 
 
 def open_body(message: Incoming, accept: frozenset[str]) -> None:
-    """Raises kombu's `ContentDisallowed` unless the app accepts its type, and leaves it with no args then."""
+    """If the app does not accept its type, this raises one of `UNREADABLE` and leaves it with no args."""
     args, kwargs, canvas = message.payload
     message.payload = [], {}, canvas
     if _BODY in kwargs:

@@ -1,9 +1,10 @@
 """Turning a message that Celery sends into a job, or into the next attempt of the job that sent it."""
 
+import sys
 from collections.abc import Sequence
 from datetime import datetime
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
@@ -14,6 +15,7 @@ from pseudocron.celery.delivery import Delivery, Writes
 from pseudocron.celery.errors import NotSupported
 from pseudocron.celery.messages import Outgoing
 from pseudocron.context import current_runtime
+from pseudocron.frameworks import django
 from pseudocron.jobs import attachments, enqueue
 from pseudocron.jobs.options import JobOptions, apply_options, hook_of
 from pseudocron.jobs.transitions import Change
@@ -42,7 +44,7 @@ def publish(app: Any, message: Outgoing, queue_name: str, exchange: str, routing
     if current and _follows_outcome(current, headers):
         queue.add(runtime, name, [args], options, partial(_draft_for_outcome, current, writes, key))
     else:
-        writes.edit = lambda change, record, data: records.add_job(change, key, record, data)
+        writes.edit = lambda change, record, data: records.add_first_job(change, key, record, data)
         queue.add(runtime, name, [args], options, partial(enqueue.draft_with, writes))
 
 
@@ -64,7 +66,7 @@ def _follows_outcome(current: Delivery, headers: dict[str, Any]) -> bool:
     if headers.get("replaced_task_nesting", 0) > current.headers.get("replaced_task_nesting", 0):
         return True  # it takes the place of the running task
     # A handler such as `on_success` may send a task inside a transaction of its own.
-    return current.finishing and not current.attempt.site.open_transaction()
+    return current.finishing and not ("django.db" in sys.modules and django.in_transaction())
 
 
 def _job_name(runtime: Runtime, headers: dict[str, Any]) -> str:
@@ -89,7 +91,7 @@ def _options(app: Any, message: Outgoing, queue_name: str) -> JobOptions:
 
 
 def _moment(app: Any, text: str) -> datetime:
-    return maybe_make_aware(maybe_iso8601(text), app.conf.timezone)  # type: ignore[no-any-return]
+    return cast(datetime, maybe_make_aware(maybe_iso8601(text), app.conf.timezone))
 
 
 @lru_cache(maxsize=16)
@@ -130,6 +132,6 @@ def _retry(
         if not records.prepare_retry(change, key, max(new.due, now)):
             data.cancel = True
 
-    current.writes.keys.append(key := records.key_of("task", current.headers["id"]))
+    current.writes.keys.append(key := current.key)
     current.writes.edit = edit
     current.retry_after = max(new.due - now, 0) / SECOND

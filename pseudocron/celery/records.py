@@ -11,19 +11,19 @@ from copy import copy
 from typing import TypeVar
 
 import msgspec
+from celery import states
 
 from pseudocron.jobs import actions
 from pseudocron.jobs.outcomes import read_or_fail
 from pseudocron.jobs.transitions import Change, move
 from pseudocron.model import lanes
 from pseudocron.model.job import JobData
-from pseudocron.model.record import SECOND, Body, Record, digest, reader, to_body
+from pseudocron.model.record import FOREVER, SECOND, Body, Record, digest, reader, to_body
 
 Kind = TypeVar("Kind", bound=Body)
 
 # Every way in which a job ends shortens this. It only bounds what is left if a person deletes our own jobs.
 UNFINISHED = 90 * 86_400 * SECOND
-READY = frozenset(("SUCCESS", "FAILURE", "REVOKED"))
 
 _LONGEST_ID = 100
 
@@ -41,7 +41,7 @@ class Entry(Body):
         return b64decode(self.text) if self.binary else self.text
 
     def set_value(self, state: str, value: str | bytes) -> None:
-        self.state, self.binary = state, isinstance(value, bytes)
+        self.state, self.binary = str(state or ""), isinstance(value, bytes)  # `update_state` needs no state
         self.text = b64encode(value).decode() if isinstance(value, bytes) else value
 
 
@@ -87,9 +87,24 @@ def add_job(change: Change, key: str, record: Record, data: JobData) -> None:
         move(change, "cancel", record, data, change.now)
 
 
+def add_first_job(change: Change, key: str, record: Record, data: JobData) -> None:
+    """`add_job`, in a write of its own. A new record gets a revision that its job can tell without a read."""
+    if not change.repeat:
+        change.rev = _first_rev(record.key)
+    add_job(change, key, record, data)
+
+
+def as_first_written(key: str, job_key: str) -> Record:
+    return Record(key, lanes.EXPIRING, FOREVER, to_body(Entry(job_key)), rev=_first_rev(job_key))
+
+
+def _first_rev(job_key: str) -> int:
+    return int(digest(job_key)[:13], 16)
+
+
 def set_result(change: Change, key: str, state: str, value: str | bytes, lifetime: int) -> None:
     entry = _get(change, key)
-    if entry.state != "SUCCESS":  # as in Celery's own backends, nothing replaces a success
+    if entry.state != states.SUCCESS:  # as in Celery's own backends, nothing replaces a success
         entry.set_value(state, value)
         _save(change, key, entry, change.now + lifetime)
 
@@ -128,13 +143,15 @@ def revoke(change: Change, key: str, result: str | bytes, lifetime: int, *, term
     job = change.get(entry.job) if entry.job else None
     state = lanes.state_of(job.lane) if job else ""
     is_live = state in ("waiting", "running", "review")
-    if not is_live and entry.state in READY:
+    if not is_live and entry.state in states.READY_STATES:
         return ""
     started = bool(job and state == "running" and (data := read_or_fail(change, job)) and data.started)
     if is_live and (terminate or not started):
         actions.stage(change, actions.Request("cancel"), {entry.job: None})
-    if state != "running" and (entry.state in ("", "RETRY") or (is_live and entry.state != "SUCCESS")):
-        entry.set_value("REVOKED", result)
+    if state != "running" and (
+        entry.state in ("", states.RETRY) or (is_live and entry.state != states.SUCCESS)
+    ):
+        entry.set_value(states.REVOKED, result)
     entry.revoked = True
     _save(change, key, entry, change.now + lifetime)
     return entry.job if terminate and started else ""

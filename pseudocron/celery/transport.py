@@ -101,6 +101,9 @@ class Producer(kombu.Producer):
     def acquire(self, *_: object, **__: object) -> "Producer":
         return self
 
+    def release(self) -> None:
+        delivery.write_unsent()
+
     def maybe_declare(self, entity: Any, *_: object, **__: object) -> None:
         """kombu would copy the queue for each message, only to find that it is declared."""
         key = (

@@ -2,6 +2,7 @@
 
 import logging
 import socket
+import threading
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
@@ -14,10 +15,10 @@ from celery.utils.imports import symbol_by_name
 from celery.utils.saferepr import saferepr
 from celery.worker import strategy
 from celery.worker.request import Request
-from kombu.exceptions import ContentDisallowed, DecodeError
 
 from pseudocron.args.values import decode, encode
 from pseudocron.attempt.current import current_job
+from pseudocron.attempt.failures import is_clean_exit
 from pseudocron.celery import delivery, messages, records
 from pseudocron.celery.delivery import Delivery
 from pseudocron.celery.messages import Incoming
@@ -28,22 +29,32 @@ from pseudocron.jobs.aborts import ABORTED
 from pseudocron.jobs.outcomes import EXPIRED, TIMED_OUT
 from pseudocron.jobs.transitions import Change
 from pseudocron.model.errors import InvalidInput, JobTimedOut, NeedsReview, Retry
-from pseudocron.model.job import KEY, JobData
+from pseudocron.model.job import KEY, JobData, OutcomeKind
 from pseudocron.model.record import SECOND, Record
 from pseudocron.util.per_process import PerProcess
 
 HOSTNAME = f"pseudocron@{socket.gethostname()}"
 
 _LONGEST_REPR = 1024  # of the args in a log line, as in Celery
+_LONGEST_IN_HISTORY = 10_000  # characters of a result; a longer one is stored once, in the backend
 _TAG = "__type__"  # kombu's, for a value that JSON lacks
 
 
-def _start_process() -> object:
-    """Apps set up in this signal what their tasks need."""
-    return signals.worker_process_init.send(sender=None) or True
+class _ProcessStart:
+    """Apps set up in `worker_process_init` what their tasks need, so no task runs until it has been sent."""
+
+    def __init__(self) -> None:
+        self._lock, self._sent = threading.RLock(), False
+
+    def ensure(self, app: Any) -> None:
+        with self._lock:
+            if not self._sent:
+                self._sent = True
+                app.loader.init_worker_process()
+                signals.worker_process_init.send(sender=None)
 
 
-_process = PerProcess(_start_process)
+_process_start = PerProcess(_ProcessStart)
 
 
 class TaskRunner:
@@ -62,7 +73,7 @@ class TaskRunner:
         return symbol_by_name(self.task.Request)
 
     def __call__(self, stored):  # type: ignore[no-untyped-def]  # annotations would convert the args
-        _process.get()
+        _process_start.get().ensure(self.app)
         current = delivery.begin(self.app)
         claim = current.attempt.claim
         message = _read(current, self.task.name, stored, claim.id)
@@ -70,7 +81,7 @@ class TaskRunner:
         message.delivery_info["redelivered"] = bool(claim.data.interruptions or claim.data.deaths)
         try:
             messages.open_body(message, messages.accepted(self.app))
-        except (ContentDisallowed, DecodeError) as error:
+        except messages.UNREADABLE as error:
             request = self.request(current, message)
             self.task.backend.mark_as_failure(request.id, error, request=Context(request.request_dict))
             _end(current, self.app, "error")
@@ -93,6 +104,10 @@ class TaskRunner:
                 raise
             _end(current, self.app, "error")
             raise exceptions.TimeLimitExceeded(limit) from error
+        except SystemExit as error:
+            if is_clean_exit(current.attempt, error):  # a success for a job, and a failure for Celery
+                raise exceptions.WorkerLostError("The task called sys.exit") from error
+            raise
 
     def request(self, current: Delivery, message: Incoming) -> Any:
         def on_reject(_logger: object, _errors: object, requeue: bool) -> None:
@@ -151,6 +166,13 @@ class TaskRunner:
             _end(current, self.app, "error")
             raise error
         _end(current, self.app, "done")
+        claim = current.attempt.claim
+        # Most tasks are sent from outside any task and succeed at once, with nothing stored in between.
+        if (
+            not (request.parent_id or current.has_written or claim.data.claims or info)
+            and request.id != claim.id
+        ):
+            current.writes.expected.append(records.as_first_written(current.key, claim.record.key))
         return None if info or request.ignore_result else _for_history(value, text)
 
 
@@ -167,8 +189,8 @@ def _read(current: Delivery, name: str, stored: Any, job_id: str) -> Incoming:
     return message
 
 
-def _end(current: Delivery, app: Any, kind: Any, job_key: str = "") -> None:
-    key, job_key = records.key_of("task", current.headers["id"]), job_key or current.attempt.claim.record.key
+def _end(current: Delivery, app: Any, kind: OutcomeKind, job_key: str = "") -> None:
+    key, job_key = current.key, job_key or current.attempt.claim.record.key
     current.writes.add(
         [key], partial(records.end_job, key=key, job_key=job_key, lifetime=app.backend.lifetime)
     )
@@ -177,12 +199,10 @@ def _end(current: Delivery, app: Any, kind: Any, job_key: str = "") -> None:
 
 def _for_history(value: object, text: str) -> object:
     """The job's own result, which only people read. Celery's is in the backend."""
-    if value is not None and type(value) is not int:
-        try:
-            encode(value)
-        except InvalidInput:
-            return text
-    return value
+    with suppress(InvalidInput):
+        if value is None or len(encode(value)) <= _LONGEST_IN_HISTORY:
+            return value
+    return text
 
 
 def report_abort(app: Any, stored: Any) -> None:
@@ -195,7 +215,7 @@ def report_abort(app: Any, stored: Any) -> None:
         return  # a person has retried it
     name, reason = facts["name"].removesuffix(LIMITED), facts["error"]
     message = _read(current, name, stored, facts["id"])
-    with suppress(ContentDisallowed, DecodeError):
+    with suppress(*messages.UNREADABLE):
         messages.open_body(message, messages.accepted(app))
     task = app.tasks.get(name) or app.Task()
     request = TaskRunner(app, task).request(current, message)

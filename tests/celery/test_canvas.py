@@ -12,7 +12,9 @@ def test_chains_groups_and_chords_leave_only_their_results(cron, add, total):
     result = chain(add.s(1, 1), group(add.s(n) for n in range(5)), total.s(), add.s(100))()
     assert Harness(cron).drain(raise_errors=True)
     assert result.get(timeout=0) == 120
-    assert {one.key.split(":")[0] for one in all_records(cron) if "celery" in one.key} == {"celery-task"}
+    assert {one.key.split(":")[0] for one in all_records(cron) if one.key.startswith("celery")} == {
+        "celery-task"
+    }
 
 
 def test_a_chords_results_keep_their_order_and_shape(jobs, app, define, add):
@@ -25,6 +27,17 @@ def test_a_chords_results_keep_their_order_and_shape(jobs, app, define, add):
     jobs.advance(9)
     assert (late.get(), nested.get()) == ([2, 4], [1, [3, 4]])
     assert app.GroupResult.restore(parts.id).get() == [0, 2, 4]
+
+
+def test_a_chord_ends_although_its_last_part_is_empty_and_comes_late(jobs, add, total):
+    def header():
+        yield from (add.s(n, n) for n in range(3))
+        yield chain(group())
+        jobs.drain()
+
+    result = chord(header(), total.s())()
+    jobs.drain()
+    assert result.get(timeout=0) == 6
 
 
 def test_a_task_may_replace_itself_or_add_to_its_chord(jobs, app, add, total):

@@ -80,6 +80,14 @@ FLASK = """
     def home():
         return "hello"
 
+    @app.get("/wait")
+    def wait():
+        # Jobs that were held until the end of this request would outlast its time-out.
+        polled = add.delay(1, 1)
+        while not polled.ready():
+            time.sleep(0.01)
+        return str((add.s(1, 1) | chord([add.s(1), add.s(2)], total.s()))().get(20, propagate=False))
+
     @app.get("/chord")
     def start():
         return chord([add.s(1, 1), once.s(), again.s()], total.s())().id
@@ -114,13 +122,14 @@ def test_after_a_kill_only_a_late_acknowledged_task_runs_again_and_the_chord_end
     assert project.notes()[3:] == ["once", "total 4"]
 
 
-def test_time_limits_hold_in_job_processes(sqlite_address, project):
+def test_a_view_may_wait_for_tasks_and_time_limits_hold_in_job_processes(sqlite_address, project):
     project.write("tasks.py", TASKS)
     project.write("web.py", FLASK)
     server = project.gunicorn(environ=sqlite_address.environ)
+    assert server.request("/wait") == (200, "7")
     assert server.request("/limits") == (200, "False ['TimeLimitExceeded', 'TimeLimitExceeded']")
     assert project.notes("alarms") == ["hard TimeLimitExceeded", "killed TimeLimitExceeded"]
-    assert project.notes() == ["killed"]
+    assert project.notes() == ["total 7", "killed"]
 
 
 def test_an_asgi_site_and_the_command_line(sqlite_address, project):

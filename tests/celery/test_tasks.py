@@ -1,16 +1,27 @@
 import math
+import sys
 import uuid
 from datetime import UTC, datetime
 from decimal import Decimal
 
 import pytest
-from celery import Celery, Task, exceptions, signals
+from celery import Celery, Task, chord, exceptions, signals
 from celery.worker.request import Request
+from flask import Flask
 from kombu import Exchange, Queue
 from kombu.common import Broadcast
 from kombu.exceptions import ContentDisallowed, EncodeError, OperationalError
 
-from pseudocron import InvalidInput, NeedsReview, StoreError, add_filter, current_job, find_jobs, task
+from pseudocron import (
+    InvalidInput,
+    NeedsReview,
+    PseudoCron,
+    StoreError,
+    add_filter,
+    current_job,
+    find_jobs,
+    task,
+)
 from pseudocron.celery import NotSupported, install
 from pseudocron.monitor.display import masked_json
 from pseudocron.testing import Harness
@@ -190,7 +201,7 @@ def test_states_are_seen_while_the_task_runs(jobs, app, ran):
     @app.task(bind=True, track_started=True)
     def work(self):
         ran.append(self.AsyncResult(self.request.id).state)
-        self.update_state(state="PROGRESS", meta={"done": 1})
+        self.update_state(meta={"done": 1})
         ran.append(self.AsyncResult(self.request.id).info)
 
     work.delay()
@@ -202,6 +213,37 @@ def test_a_task_may_wait_for_one_that_it_sends(jobs, define, add):
     result = define("outer", lambda: add.delay(1, 2).get(timeout=30)).delay()
     jobs.drain()
     assert result.get() == 3
+
+
+def test_a_task_that_exits_has_failed_as_in_a_worker(jobs, define):
+    result = define("leave", lambda: sys.exit(0)).delay()
+    jobs.drain()
+    with pytest.raises(exceptions.WorkerLostError):
+        result.get(timeout=0)
+
+
+def test_a_task_that_nothing_here_knows_waits_and_can_expire(sqlite_address, clock, app):
+    jobs = Harness(PseudoCron(clock=clock, produce_only=True, **sqlite_address.settings))
+    result = app.send_task("elsewhere", expires=10)
+    assert (jobs.drain(), result.state) == (0, "PENDING")
+    jobs.advance(10)
+    assert result.state == "REVOKED"
+
+
+def test_the_harness_and_test_eager_take_celerys_tasks(app, add, total):
+    web = Flask(__name__)
+    web.testing = True
+    jobs = Harness(PseudoCron(web, test_eager=True))
+    add.apply_async((1,), {"b": 2}, countdown=60)
+    jobs.assert_enqueued(add, [1, 2])
+    assert chord([add.s(1, 1), add.s(2, 2)], total.s())().get(timeout=0) == 6
+
+
+def test_a_success_that_someone_else_has_stored_stays(cron, app, add):
+    plain, early = add.delay(1, 2), add.delay(1, 2)
+    app.backend.mark_as_done(early.id, "first")
+    Harness(cron).drain()
+    assert (plain.get(), early.get()) == (3, "first")
 
 
 def test_get_times_out(jobs, add):

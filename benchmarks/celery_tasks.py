@@ -4,6 +4,7 @@ Both sides have their default settings, and store each result. Celery's worker h
 A drain is timed from the start of its first task to the start of its last.
 """
 
+import shutil
 import statistics
 import time
 from collections import defaultdict
@@ -143,6 +144,9 @@ def memory(side, requests):
 
 
 def main(rounds, quick=False, cases=CASES, **_):
+    if not shutil.which("redis-server"):
+        print("(Celery is left out: it needs the program redis-server)")
+        return
     tasks, parts = (300, 50) if quick else (TASKS, PARTS)
     sizes = {drain: tasks, late: tasks, chord: parts, memory: 50}
     found = defaultdict(lambda: defaultdict(list))

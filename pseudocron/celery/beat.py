@@ -63,9 +63,7 @@ class Beat:
             return
         scheduler = Scheduler(self._app, lazy=True)
         scheduler.install_default_entries(entries)
-        for name, fields in (
-            {name: dict(one) for name, one in scheduler.data.items()} | self._entries
-        ).items():
+        for name, fields in {**scheduler.data, **entries}.items():
             try:
                 self._declare(scheduler, scheduler.Entry(**{**dict(fields), "name": name, "app": self._app}))
             except Exception as error:

@@ -5,7 +5,6 @@ the job that joins the results, and that job's own outcome sends the body. So th
 If a part has failed, the parts are kept, and the body is still sent if a person retries that part.
 """
 
-from copy import copy
 from functools import lru_cache, partial
 from typing import Any
 
@@ -14,7 +13,9 @@ from celery.exceptions import ChordError
 from celery.result import result_from_tuple
 from kombu import serialization
 from kombu.exceptions import OperationalError
+from msgspec.structs import replace
 
+from pseudocron.args.values import decode, encode
 from pseudocron.celery import delivery, messages, records
 from pseudocron.celery.records import UNFINISHED, Entry, key_of, read_entry
 from pseudocron.context import current_runtime
@@ -23,7 +24,7 @@ from pseudocron.jobs.options import hook_of
 from pseudocron.jobs.transitions import Change
 from pseudocron.model import lanes
 from pseudocron.model.errors import StoreError
-from pseudocron.model.job import JobData
+from pseudocron.model.job import ON_ABORT, JobData
 from pseudocron.model.record import Body, to_body
 
 JOIN_TASK = "pseudocron.celery.join"
@@ -37,7 +38,6 @@ class Join(Body):
     group: str
     secret_body: list[str]  # the dashboard masks a key like this
     last: dict[str, Any]  # of the request of the last part
-    queue: str
     failed: bool = False
 
 
@@ -47,7 +47,7 @@ class Chord(Body):
     returned: int = 0
     failed: int = 0
     joined: str = ""  # SUCCESS or FAILURE, once a job has been queued for that
-    join: Join | None = None  # from the latest part to return
+    join: tuple[JobData, Join] | None = None  # that job, as the latest part to return would have it
 
 
 class Part(Entry):
@@ -86,10 +86,10 @@ def _save(change: Change, group_id: str, chord: Chord) -> bool:
     is_complete = chord.size is not None and chord.returned >= chord.size + chord.added
     join = chord.join if is_complete and chord.joined not in (outcome, states.SUCCESS) else None
     if join:
-        chord.joined, join.failed = outcome, bool(chord.failed)
+        chord.joined, failed = outcome, bool(chord.failed)
         # A failure calls the app's error callbacks in the job itself, so that job runs at most once.
-        job = JobData(hook_of(JOIN_TASK), change.now, join.queue, max_attempts=int(join.failed))
-        enqueue.stage(change, job, enqueue.draft(job, [to_body(join)]))
+        job = replace(join[0], created=change.now, max_attempts=int(failed))
+        enqueue.stage(change, job, enqueue.draft(job, [to_body(replace(join[1], failed=failed))]))
     _put(change, key_of("chord", group_id), chord)
     return join is not None
 
@@ -107,7 +107,7 @@ def count_part(app: Any, request: Any, state: str, value: str | bytes) -> None:
     group_id, failed = request.group, state in states.PROPAGATE_STATES
     part = Part(index=_LAST if request.group_index is None else request.group_index)
     part.set_value(state, value)
-    join, place_key = _join_args(app, request), key_of("place", group_id, request.id)
+    join, place_key = _joining_job(app, request), key_of("place", group_id, request.id)
 
     def step(change: Change) -> bool:
         chord, place = _get(change, group_id), _read_place(change.get(place_key), change.now)
@@ -117,7 +117,7 @@ def count_part(app: Any, request: Any, state: str, value: str | bytes) -> None:
                 change.assume_absent([key_of("part", group_id, place.number)])
         elif failed or not place.failed:
             return False  # only a success may replace a failure
-        chord.failed, chord.join, place.failed = chord.failed + failed - place.failed, copy(join), failed
+        chord.failed, chord.join, place.failed = chord.failed + failed - place.failed, join, failed
         change.get(part_key := key_of("part", group_id, place.number))
         _put(change, part_key, part)
         _put(change, place_key, place)
@@ -126,15 +126,20 @@ def count_part(app: Any, request: Any, state: str, value: str | bytes) -> None:
     delivery.write([key_of("chord", group_id), place_key], step)
 
 
-def _join_args(app: Any, request: Any) -> Join:
+def _joining_job(app: Any, request: Any) -> tuple[JobData, Join]:
     current = delivery.current.get()
     # The body has come in this part's message, so that message's serializer can write it.
     serializer = serialization.registry.type_to_name.get(current and current.content_type)
     content_type, encoding, text = serialization.dumps(request.chord, serializer or app.conf.task_serializer)
     last = {"id": str(request.id), "root_id": request.root_id and str(request.root_id)}
     last["delivery_info"] = {"priority": (request.delivery_info or {}).get("priority")}
-    queue = current.attempt.claim.data.queue if current else app.conf.task_default_queue
-    return Join(str(request.group), messages.to_text(text, content_type, encoding), last, queue)
+    job = JobData(hook_of(JOIN_TASK), 0, app.conf.task_default_queue)
+    if current:  # the body is to get what the part has, such as its tenant and language
+        data = current.attempt.claim.data
+        meta = decode(data.meta or "{}")
+        job.meta = encode({name: meta[name] for name in meta.keys() - {messages.META_KEY, ON_ABORT}})
+        job.queue, job.priority, job.context = data.queue, data.priority, data.context
+    return job, Join(str(request.group), messages.to_text(text, content_type, encoding), last)
 
 
 def join(app: Any, args: dict[str, Any]) -> None:

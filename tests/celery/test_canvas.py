@@ -1,8 +1,11 @@
+from functools import partial
+
 import pytest
 from celery import chain, chord, group
 from celery.exceptions import ChordError
 
-from pseudocron import add_filter, around_job, find_jobs
+from pseudocron import add_filter, around_job, current_job, find_jobs
+from pseudocron.context import running
 from pseudocron.model.errors import ConnectionLost, Interrupted
 from pseudocron.testing import Harness
 from tests.support.spying import all_records
@@ -120,8 +123,11 @@ def test_a_write_whose_reply_is_lost_counts_once(jobs, local_cron, add, total, r
     assert (result.get(timeout=0), ran) == (3, [[0, 1, 2]])
 
 
-def test_callbacks_pass_through_the_meta_filter(jobs, add):
-    add_filter("job_meta", lambda meta: meta | {"tenant": 7})
-    (add.s(1, 1) | add.s(1))()
-    jobs.drain()
-    assert [job.meta["tenant"] for job in find_jobs()] == [7, 7]
+def test_meta_that_a_filter_carries_on_reaches_every_callback(jobs, add, total):
+    @partial(add_filter, "job_meta")
+    def carry(meta):
+        return meta | {"tenant": current_job().meta["tenant"] if running.get() else 7}
+
+    (add.s(1, 1) | chord([add.s(1)], total.s()))()
+    jobs.drain(raise_errors=True)
+    assert [job.meta["tenant"] for job in find_jobs()] == [7] * 4

@@ -54,6 +54,7 @@ TRANSACTIONS = """
     with transaction.atomic():
         result = chord([count.s("part")], count.s())()
         count.delay_on_commit("on commit")
+        count.delay("revoked").revoke()
         Order.objects.create()
     run_due()
     assert result.get(timeout=0) == 1

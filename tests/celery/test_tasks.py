@@ -246,6 +246,13 @@ def test_a_success_that_someone_else_has_stored_stays(cron, app, add):
     assert (plain.get(), early.get()) == (3, "first")
 
 
+def test_a_result_may_be_up_to_a_megabyte(cron, define):
+    quotes = define("quotes", lambda count: '"' * count)
+    large, too_large = quotes.delay(499_000), quotes.delay(501_000)
+    Harness(cron).drain()
+    assert (len(large.get()), too_large.state) == (499_000, "FAILURE")
+
+
 def test_get_times_out(jobs, add):
     with pytest.raises(exceptions.TimeoutError):
         add.delay(1, 2).get(timeout=0.01)

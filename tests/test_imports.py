@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 # What no site below has a use for.
 UNUSED = [
     *("pseudocron.cli", "pseudocron.integrations.rabbitmq", "pika", "apscheduler"),
-    *("sentry_sdk", "prometheus_client", "psycopg", "pymysql", "redis"),
+    *("celery", "sentry_sdk", "prometheus_client", "psycopg", "pymysql", "redis"),
 ]
 
 # Each defines `cron`, and `get(path)`, which gives the status of a request. Visiting / queues `greet`.

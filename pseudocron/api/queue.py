@@ -1,7 +1,7 @@
 """Adding tasks to the queue."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Unpack
 
@@ -89,13 +89,13 @@ def add(
     name: str,
     payloads: list[str],
     options: JobOptions,
-    messages: Sequence[tuple[str, str]] = (),
+    draft: enqueue.Drafter = enqueue.draft,
 ) -> list[Job]:
-    """Each job starts with these `messages`, which are names and encoded values."""
+    """`draft` makes the records to store. It may keep them, to store them later, and give none."""
     hook = hook_of(name)
     if registry.aliases:
         hook = registry.aliases.get(hook, hook)
-    handler = registry.handlers.get(hook)
+    handler = registry.handlers.get(hook) or registry.discover(hook)
     policy = handler.policy if handler else DEFAULT
     data = enqueue.new_job(hook, policy, runtime.now())
     data.context = runtime.callers_context()
@@ -111,11 +111,11 @@ def add(
     if not handler:
         warn_unhandled(runtime, hook, strict=True)
     if not (spans := tracing.sending_spans(data, payloads)):
-        return _store(runtime, data, policy, payloads, parents, options, messages)
+        return _store(runtime, data, policy, payloads, parents, options, draft)
     with ExitStack() as stack:
         for span in spans:
             stack.enter_context(span)
-        jobs = _store(runtime, data, policy, payloads, parents, options, messages)
+        jobs = _store(runtime, data, policy, payloads, parents, options, draft)
         for span in spans:
             span.note_stored(jobs)
         return jobs
@@ -135,9 +135,11 @@ def _store(
     payloads: list[str],
     parents: list[str],
     options: JobOptions,
-    messages: Sequence[tuple[str, str]],
+    draft: enqueue.Drafter,
 ) -> list[Job]:
-    drafts = enqueue.draft_with(data, payloads, messages) if messages else enqueue.draft(data, payloads)
+    drafts = draft(data, payloads)
+    if payloads and not drafts:
+        return []
     if len(drafts) > 1 and (policy.concurrency_key or policy.rate_key):
         enqueue.block_behind_first(data, drafts, policy)
     if options and options.get("session") is not None:

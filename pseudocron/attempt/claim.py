@@ -13,9 +13,9 @@ import msgspec
 from pseudocron.jobs.attachments import LogBuffer
 from pseudocron.jobs.job import Job
 from pseudocron.jobs.outcomes import Outcome
-from pseudocron.jobs.transitions import Change
+from pseudocron.jobs.transitions import Change, ExtraWrite
 from pseudocron.model.errors import Fail, Interrupted, JobCancelled, JobStopped, JobTimedOut, LeaseLost
-from pseudocron.model.job import JobData, Progress, job_id, read_job
+from pseudocron.model.job import JobData, OutcomeKind, Progress, job_id, read_job
 from pseudocron.model.policy import Policy
 from pseudocron.model.record import SECOND, Record
 from pseudocron.site.site import Site
@@ -172,6 +172,7 @@ class RunningAttempt(msgspec.Struct, eq=False):
     log: LogBuffer | None = None
     progress: Progress | None = None
     synced_at: float = 0.0
+    extra: tuple[OutcomeKind, ExtraWrite] | None = None  # stored with the outcome, if that is of this kind
 
     @property
     def site(self) -> Site:

@@ -98,6 +98,8 @@ def _outcome(attempt: RunningAttempt, error: BaseException | None) -> Outcome:
                 outcome.result = encode(attempt.result, "result")
         if steps:
             steps.add_to(outcome, error)
+    if attempt.extra and attempt.extra[0] == outcome.kind:
+        outcome.extra = attempt.extra[1]
     if attempt.job or attempt.log:
         outcome.progress, outcome.log = attempt.progress, attempt.log.lines() if attempt.log else None
     outcome.duration = duration = monotonic() - attempt.began

@@ -135,8 +135,7 @@ def _take_lease(runtime: Runtime, orders: dict[str, Any], parent: socket.socket)
 
 
 def _has_handlers(runtime: Runtime, spec: str, orders: dict[str, Any]) -> bool:
-    unknown = [hook for hook in orders["hooks"] if hook not in registry.handlers]
-    if missing := tuple(hook for hook in unknown if not registry.naming.import_handler(hook)):
+    if missing := tuple(hook for hook in orders["hooks"] if not registry.find(hook)):
         names = ", ".join(hook.removeprefix(TASK_PREFIX) for hook in missing[:5])
         reason = f"Loading {spec!r} registers no handler for {names}. Import their module there, or set `app`"
         status.note_no_process(runtime, reason, orders["lease"][2], missing)

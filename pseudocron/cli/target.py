@@ -16,6 +16,7 @@ from pseudocron import context
 from pseudocron.model.errors import StoreMissing
 from pseudocron.runtime import Runtime
 from pseudocron.site import store_choice
+from pseudocron.site.registry import registry
 from pseudocron.web.lifespan import app_started
 
 _META = "pseudocron."
@@ -82,6 +83,7 @@ def find_runtime(*, upgrades: bool = False) -> Runtime | None:
             if runtime := load_runtime(
                 app or os.environ.get("PSEUDOCRON_APP") or os.environ.get("FLASK_APP")
             ):
+                registry.discover()
                 return runtime
         if not (store := os.environ.get("PSEUDOCRON_STORE")):
             return None

@@ -19,6 +19,7 @@ from pseudocron.dashboard.access import Access, plain
 from pseudocron.model.errors import InvalidInput, JobNotFound, StoreError, WrongState
 from pseudocron.monitor import endpoints
 from pseudocron.runtime import Runtime
+from pseudocron.site.registry import registry
 from pseudocron.web.loopback import PREFIX
 
 _View = Callable[[Runtime], ResponseReturnValue]
@@ -50,6 +51,7 @@ def create_app(runtime: Runtime) -> Flask:
     app.config["MAX_CONTENT_LENGTH"] = 100_000
     app.url_map.merge_slashes = False  # its redirect would be absolute
     app.extensions[EXTENSION] = runtime
+    registry.discover()  # its pages list the tasks, perhaps before this process has looked for work
     access = Access(runtime)
     layout.install(app, runtime, access)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from pseudocron.jobs import dependencies, outcomes, unique
+from pseudocron.jobs import aborts, dependencies, outcomes, unique
 from pseudocron.jobs.limits import Limits
 from pseudocron.jobs.transitions import Change
 from pseudocron.model.record import Record
@@ -60,7 +60,7 @@ def commit_change(
 
 
 def _apply_effects(change: Change) -> None:
-    # In this order, since all but the last two may make moves of their own.
+    # In this order, since all but the last three may make moves of their own.
     if change.requeued_debounced:
         unique.drop_superseded(change, change.requeued_debounced)
     if change.parent_news and not change.moved_edges:
@@ -74,3 +74,5 @@ def _apply_effects(change: Change) -> None:
         unique.free(change, change.freed_keys)
     if change.expiries:
         outcomes.update_expiries(change, change.expiries)
+    if change.aborted:
+        aborts.follow(change)

@@ -1,21 +1,22 @@
 """Adding jobs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
-from typing import cast
 
 import msgspec
 
 from pseudocron.jobs import dependencies, outcomes, steps, unique
 from pseudocron.jobs.changes import commit_change
 from pseudocron.jobs.limits import slots_of
-from pseudocron.jobs.transitions import Change, blocked_lane, waiting_lane
+from pseudocron.jobs.transitions import Change, ExtraWrite, blocked_lane, waiting_lane
 from pseudocron.model import lanes
 from pseudocron.model.errors import Fail
 from pseudocron.model.job import KEY, JobData
 from pseudocron.model.policy import Policy
 from pseudocron.model.record import Record, new_id, to_body
 from pseudocron.stores.protocol import Store
+
+Drafter = Callable[[JobData, Sequence[str]], list[Record]]
 
 _FIRST_REV = 1  # a new id collides with nothing, so any revision will do
 
@@ -42,20 +43,31 @@ def draft(data: JobData, payloads: Sequence[str]) -> list[Record]:
     return [Record(KEY + new_id(), lane, at, body, payload, _FIRST_REV) for payload in payloads]
 
 
-class _DraftWithMessages(Record):
-    messages: Sequence[Record] = ()
+class _DraftWithExtra(Record, kw_only=True):
+    extra: ExtraWrite
 
 
-def draft_with(data: JobData, payloads: Sequence[str], messages: Sequence[tuple[str, str]]) -> list[Record]:
-    """`draft`, for jobs that are stored in one write with these messages: names and encoded values."""
-    data.messages = len(messages)
-    return [
-        _DraftWithMessages(
-            **msgspec.structs.asdict(one),
-            messages=[steps.new_message(one.key, number, *both) for number, both in enumerate(messages, 1)],
-        )
-        for one in draft(data, payloads)
-    ]
+def draft_with(extra: ExtraWrite, data: JobData, payloads: Sequence[str]) -> list[Record]:
+    """`draft`, for jobs that are each stored in one write with `extra`."""
+    return [_DraftWithExtra(*msgspec.structs.astuple(one), extra=extra) for one in draft(data, payloads)]
+
+
+class FirstMessages:
+    """A `Drafter` of jobs that start with these messages, which are names and encoded values."""
+
+    keys, expected, adds_jobs = (), (), False
+
+    def __init__(self, messages: Sequence[tuple[str, str]]) -> None:
+        self._messages = messages
+
+    def __call__(self, data: JobData, payloads: Sequence[str]) -> list[Record]:
+        data.messages = len(self._messages)
+        return draft_with(self, data, payloads)
+
+    def apply(self, change: Change, record: Record, data: JobData) -> None:
+        for number, (name, value) in enumerate(self._messages, 1):
+            one = steps.new_message(record.key, number, name, value)
+            change.put(one.key, one.lane, one.at, one.body, one.payload)
 
 
 def block_behind_first(data: JobData, drafts: list[Record], policy: Policy) -> None:
@@ -88,7 +100,8 @@ def insert(
 
     A draft whose unique key is held gives way to the holder's record.
     """
-    plain = not parents and not data.unique and data.run_if == "done" and not data.messages
+    plain = not parents and not data.unique and data.run_if == "done"
+    plain = plain and not (drafts and isinstance(drafts[0], _DraftWithExtra))
     if plain and store.write(with_expiries(data, drafts) if data.expires else drafts, (), (), _FIRST_REV):
         return drafts, []
 
@@ -103,7 +116,7 @@ def insert(
 def stage(change: Change, data: JobData, drafts: list[Record], parents: Sequence[str] = ()) -> list[Record]:
     """Add the drafts to a transaction."""
     earlier = ""
-    with_messages = cast(list[_DraftWithMessages], drafts if data.messages else [])
+    extras = {one.key: one.extra for one in drafts if isinstance(one, _DraftWithExtra)}
     if data.unique and drafts and (holder := unique.holder_of(change, data, data.created)):
         if not data.debounced:
             return [holder]
@@ -119,8 +132,6 @@ def stage(change: Change, data: JobData, drafts: list[Record], parents: Sequence
         key = drafts[0].key
         unique.take(change, key, data, earlier)
         change.put(unique.tag_key(key), unique.tag_lane(data.unique), data.created, to_body(key))
-    for one in (message for job in with_messages for message in job.messages):
-        change.put(one.key, one.lane, one.at, one.body, one.payload)
     stored = []
     for one in drafts:
         record = change.put(one.key, one.lane, one.at, one.body, one.payload)
@@ -129,6 +140,9 @@ def stage(change: Change, data: JobData, drafts: list[Record], parents: Sequence
         elif data.expires:
             entry = outcomes.expiry_entry(one.key, data.expires)
             change.put(entry.key, entry.lane, entry.at, entry.body)
+        if extra := extras.get(one.key):
+            (change.load if change.repeat else change.assume_absent)(extra.keys)
+            extra.apply(change, record, data)
         stored.append(record)
     return stored
 

@@ -164,7 +164,7 @@ def _was_pruned(job: Job) -> bool:
 
 def warn_unhandled(site: Site, hook: str, *, strict: bool) -> None:
     """Say that nothing here handles a hook. With `strict`, that is an error while testing or debugging."""
-    if site.settings.produce_only:
+    if site.settings.produce_only or registry.discover(hook):
         return
     strict = strict and bool(site.testing or (site.app and site.app.debug))
     if not strict and site.log.said_lately(f"hook {hook}"):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from pseudocron.jobs import attachments, steps
-from pseudocron.jobs.transitions import Change, FreedSlot, due_time, has_expired, move
+from pseudocron.jobs.transitions import Change, ExtraWrite, FreedSlot, due_time, has_expired, move
 from pseudocron.model import lanes
 from pseudocron.model.job import (
     KEPT_ATTEMPTS,
@@ -27,6 +27,8 @@ from pseudocron.site.site import Site
 from pseudocron.stores.transaction import Transaction
 
 DAMAGED = "(damaged)"  # the hook of a job whose record cannot be read
+EXPIRED = "Expired before"  # starts the error of such a job, as does the next
+TIMED_OUT = "Passed its time limit"
 _EXPIRY_KEY = "expiry:"
 _CHUNK = 200
 
@@ -50,6 +52,7 @@ class Outcome(msgspec.Struct):
     cut_off: bool = False  # a shutdown stopped it in a thread
     unfinished_steps: Sequence[steps.StepData] = ()
     unmatched_step: str = ""
+    extra: ExtraWrite | None = None
     # Not stored.
     raised: BaseException | None = None
     duration: float = 0.0  # seconds
@@ -69,6 +72,8 @@ def finish(change: Change, record: Record, outcome: Outcome, known: JobData | No
         attachments.keep_result(change, data, outcome.result)
     if outcome.log:
         attachments.save_log(change, record.key, data, outcome.log)
+    if outcome.extra:
+        outcome.extra.apply(change, record, data)
     if outcome.kind == "done":
         data.attempts += 1
         data.ready = record.at
@@ -84,7 +89,10 @@ def finish(change: Change, record: Record, outcome: Outcome, known: JobData | No
         change.expiries[record.key] = data.expires = 0  # it has started in time
     if name == "requeue" and data.debounced:
         change.requeued_debounced.append(record.key)
-    return move(change, name, record, data, at)
+    moved = move(change, name, record, data, at)
+    if outcome.extra and outcome.kind == "error":
+        change.aborted.pop(record.key, None)  # its handler has dealt with the failure
+    return moved
 
 
 def _add_to_history(change: Change, record: Record, data: JobData, outcome: Outcome) -> None:
@@ -142,13 +150,13 @@ def _transition(record: Record, data: JobData, outcome: Outcome) -> tuple[str, i
     if wait is None or (outcome.kind != "retry" and data.attempts >= allowed_attempts(data)):
         return "fail", now
     if has_expired(data, now + wait):
-        data.error = f"Expired before its next attempt. {data.error}"
+        data.error = f"{EXPIRED} its next attempt. {data.error}"
     return ("requeue", now + wait) if may_run_at(data, now + wait) else ("fail", now)
 
 
 def timed_out(data: JobData, started: int, now: int, ending: str) -> Outcome:
     """For an attempt that never returned. `ending` says what became of it."""
-    return Outcome("error", started, now, error=f"Passed its time limit, and {ending}", wait=_backoff(data))
+    return Outcome("error", started, now, error=f"{TIMED_OUT}, and {ending}", wait=_backoff(data))
 
 
 def cut_off(data: JobData, started: int, now: int) -> Outcome:
@@ -211,7 +219,7 @@ def update_expiries(transaction: Transaction, expiries: dict[str, int]) -> None:
 
 
 def expired(now: int) -> Outcome:
-    return Outcome("expired", 0, now, error="Expired before it could start")
+    return Outcome("expired", 0, now, error=f"{EXPIRED} it could start")
 
 
 def log_expired(site: Site, record: Record) -> None:

@@ -131,7 +131,7 @@ class Snapshot:
         found, later, now = [], FOREVER, self.now
         for lane, at in self.waiting.items():
             hook, queue, priority, suspicion = describe(lane)
-            handler = registry.handlers.get(hook) or registry.naming.import_handler(hook)
+            handler = registry.find(hook)
             if (
                 not handler
                 or (queues and queue not in queues)

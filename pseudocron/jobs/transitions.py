@@ -5,12 +5,12 @@ all the jobs of a transaction together. Only a claim goes around this: the store
 lane by itself, and nothing follows from it.
 """
 
-from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple, Protocol
 
 from pseudocron.model import lanes
 from pseudocron.model.errors import WrongState
-from pseudocron.model.job import JobData, job_id
+from pseudocron.model.job import ON_ABORT, JobData, job_id
 from pseudocron.model.record import Record, to_body
 from pseudocron.stores.protocol import Store
 from pseudocron.stores.transaction import Transaction
@@ -23,6 +23,8 @@ _LANES = {
     "cancelled": lanes.CANCELLED,
     "deleted": lanes.CANCELLED,  # never written
 }
+_ABORTED = "failed", "cancelled", "deleted"
+_ENDED = "done", "failed", "cancelled"
 _NEWS: dict[str, ParentNews] = {
     "done": "done",
     "deleted": "deleted",
@@ -81,6 +83,24 @@ class Change(Transaction):
         self.moved_edges = False  # a read of the store would miss those
         self.requeued_debounced: list[str] = []
         self.cancelled: list[Record] = []
+        self.aborted: dict[str, tuple[Record, JobData, str]] = {}  # by job key, with the state that it got
+
+
+class ExtraWrite(Protocol):
+    """What is stored with a new job or with an outcome, in the same write or not at all."""
+
+    adds_jobs: bool  # so runners are to be woken
+
+    @property
+    def keys(self) -> Sequence[str]:
+        """The records that `apply` reads."""
+
+    @property
+    def expected(self) -> Sequence[Record]:
+        """Some of those as they probably are, which `apply` writes. A wrong one only repeats the write."""
+
+    def apply(self, change: Change, record: Record, data: JobData) -> None:
+        """Called again if the write is repeated. It must not raise, since other jobs share the write."""
 
 
 def check(name: str, record: Record) -> None:
@@ -126,6 +146,8 @@ def move(change: Change, name: str, record: Record, data: JobData, at: int, *, s
         change.delete(record.key)
     if state == "cancelled":
         change.cancelled.append(moved)
+    if ON_ABORT in data.meta and state in _ABORTED and lanes.state_of(record.lane) not in _ENDED:
+        change.aborted[record.key] = moved, data, state
     if state != "waiting" and (data.expires or data.unique or data.dependants):
         _note_end(change, state, record, moved, data)
     elif name == "retry" and data.dependants:

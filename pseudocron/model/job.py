@@ -8,6 +8,7 @@ from pseudocron.model.record import Body, reader
 
 TASK_PREFIX = "my_execute_task_"
 KEY = "job:"
+ON_ABORT = "pseudocron.on_abort"  # a key of a job's meta; see jobs/aborts.py
 MAX_ERROR = 16_000  # characters of error text or traceback that are kept
 KEPT_ATTEMPTS = 100  # per job, so that one that retries for ever stays bounded
 KEPT_DECISIONS = 100  # the same, for retries, approvals and so on

@@ -15,6 +15,7 @@ from pseudocron.runner import stats
 from pseudocron.runtime import Runtime
 from pseudocron.schedules.declared import follows
 from pseudocron.schedules.schedule import DECLARED, read_schedule
+from pseudocron.site.registry import registry
 from pseudocron.stores.transaction import each_record
 
 Level = Literal["ok", "warning", "error"]
@@ -72,6 +73,7 @@ class Reading:
     """The store at one moment. Each property is read when it is first used, and then kept."""
 
     def __init__(self, runtime: Runtime) -> None:
+        registry.discover()
         self.runtime = runtime
         self.snapshot = Snapshot(runtime)
         self.now = self.snapshot.now

@@ -17,7 +17,7 @@ from pseudocron.attempt.claim import Claim, Edit, RunningAttempt
 from pseudocron.jobs import attachments
 from pseudocron.jobs.changes import change_jobs
 from pseudocron.jobs.outcomes import Outcome, finish, hand_back
-from pseudocron.jobs.transitions import Change, FreedSlot, amend
+from pseudocron.jobs.transitions import Change, ExtraWrite, FreedSlot, amend
 from pseudocron.model import lanes
 from pseudocron.model.errors import LeaseLost, StoreError
 from pseudocron.model.job import JobData, read_job
@@ -158,6 +158,7 @@ class Completer:
         """Removes from the two lists what it has written."""
         began = monotonic()
         known = [one.record for one in finished] + [request.claim.record for request in requests]
+        known += [record for extra in _extras(finished) for record in extra.expected]
 
         def write(change: Change) -> tuple[Sequence[Claim], _Saved, Result]:
             ended, asked = change.pick(finished, KEY_OF_CLAIM), change.pick(requests, _KEY_OF_REQUEST)
@@ -251,6 +252,10 @@ def _owned(change: Change, claim: Claim) -> Record | None:
     return record if record is claim.record or (record and claim.covers(record)) else None
 
 
+def _extras(finished: Sequence[Claim]) -> list[ExtraWrite]:
+    return [one.outcome.extra for one in finished if one.outcome and one.outcome.extra]
+
+
 def _nothing(_: Change) -> None:
     pass
 
@@ -270,6 +275,7 @@ def _apply(
 ) -> _Saved:
     if change.repeat:
         change.load(record.key for record in known)
+    change.load(key for extra in _extras(finished) for key in extra.keys)
     for claim in finished:
         record = _owned(change, claim)
         if record is None:

@@ -45,6 +45,7 @@ class Reporter:
             elif outcome:
                 message = "Job %s (%s) ended after another runner took it over, so this outcome is dropped"
                 site.log(logging.WARNING, message, claim.id, data.name, job=claim.log_fields)
+            made_work = made_work or bool(outcome and outcome.extra and outcome.extra.adds_jobs)
             if not stored or data.holds or data.dependants or not stored.lane.startswith(lanes.DONE):
                 made_work = True  # a job went back, a limit has room again, or a dependant or a retry waits
                 if stored and outcome and outcome.cut_off:

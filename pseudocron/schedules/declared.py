@@ -140,6 +140,7 @@ class DeclaredSchedules:
         return _from_file(self.site.settings)
 
     def _declare(self) -> tuple[int, dict[str, Definition], str]:
+        registry.discover()
         if self._declared[0] != (version := registry.version):
             found = _from_code(self.site.settings.timezone) | self.in_file
             self._declared = version, found, digest(*sorted(registry.handlers), "", *sorted(found))

@@ -235,6 +235,18 @@ class Registry:
 
     aliases: dict[str, str] = field(default_factory=dict)  # hooks that share the handler of another
     naming: Naming = field(default_factory=Naming)
+    # By name, what registers another library's tasks and schedules. Each is given a hook that is wanted.
+    sources: dict[str, Callable[[str], None]] = field(default_factory=dict)
+
+    def discover(self, hook: str = "") -> Handler | None:
+        """Have the sources register what is new to them. Returns the hook's handler."""
+        for source in list(self.sources.values()):
+            source(hook)
+        return self.handlers.get(hook)
+
+    def find(self, hook: str) -> Handler | None:
+        """The handler for a stored job, which may have to be imported first."""
+        return self.handlers.get(hook) or self.discover(hook) or self.naming.import_handler(hook)
 
     def add(
         self,

@@ -24,6 +24,7 @@ class Transaction:
     def __init__(self, store: Store, known: Iterable[Record] = (), *, repeat: bool = False) -> None:
         self.store = store
         self.repeat = repeat
+        self.rev = 0  # for the records that it writes; a random one unless this is set
         self._read: dict[str, Record | None] = {record.key: record for record in known}
         self._changed: dict[str, Record | None] = {}
         self.picked = Pick()
@@ -33,6 +34,11 @@ class Transaction:
         if missing := [key for key in keys if key not in self._read]:
             found = self.store.get(missing, payloads=False)
             self._read.update((key, found.get(key)) for key in missing)
+
+    def assume_absent(self, keys: Iterable[str]) -> None:
+        """Save the read of records that are about to be put. If one does exist, the commit fails."""
+        for key in keys:
+            self._read.setdefault(key, None)
 
     def scan(self, lanes: Sequence[str], limit: int, after: Position | None = None) -> list[Record]:
         """As they are stored, without this transaction's changes."""
@@ -99,7 +105,7 @@ class Transaction:
                 creates.append(record)
             else:
                 updates.append(record)
-        rev = new_rev()
+        rev = self.rev or new_rev()
         token = lock_wait.set(self.picked.wait)
         try:
             if (creates or updates or deletes) and not self.store.write(creates, updates, deletes, rev):

@@ -15,6 +15,7 @@ from pseudocron.args.values import encode
 from pseudocron.context import current_runtime
 from pseudocron.django import APP, MAIL_TASK
 from pseudocron.django.mail import content, delivery
+from pseudocron.jobs.enqueue import FirstMessages
 from pseudocron.model.errors import InvalidInput, PseudoCronError
 
 
@@ -52,7 +53,9 @@ class EmailBackend(BaseEmailBackend):
         try:
             shown, chunks = content.pack(message)
             args = encode(shown | ({"mailer": self.alias} if self.alias else {}))
-            queue.add(runtime, MAIL_TASK, [args], {}, [(content.MESSAGE, chunk) for chunk in chunks])
+            queue.add(
+                runtime, MAIL_TASK, [args], {}, FirstMessages([(content.MESSAGE, one) for one in chunks])
+            )
         except PseudoCronError as error:
             if not self.fail_silently:
                 raise

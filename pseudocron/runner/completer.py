@@ -101,7 +101,7 @@ class Completer:
         """Write to a running job, and return once that is durable or `claim.stop` says why not."""
         request = _Checkpoint(claim, edit)
         self._checkpoints.append(request)
-        # The last thread to come writes for all. If one stays away, the wait costs at most one write's time.
+        # The last thread to come writes for all. If one stays away, the next group is smaller.
         if len(self._checkpoints) >= self._group_size or not request.written.acquire(True, self._gathering):
             with self._lock:
                 if not request.taken:
@@ -131,7 +131,8 @@ class Completer:
             raise
         finally:
             self._group_size = len(requests) + len(self._checkpoints)
-            self._gathering = min(self.write_time, _LONGEST_GATHERING)
+            # The threads come one after the other, since each needs the GIL for its work in between.
+            self._gathering = min(self.write_time * self._group_size, _LONGEST_GATHERING)
             for request in requests:
                 request.written.release()
 

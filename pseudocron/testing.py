@@ -20,6 +20,7 @@ from pseudocron.jobs import search
 from pseudocron.jobs.job import Job
 from pseudocron.model.checks import Span, Time, check_name, to_datetime, to_span, to_time
 from pseudocron.model.errors import InvalidInput
+from pseudocron.model.job import TASK_PREFIX
 from pseudocron.model.record import SECOND
 from pseudocron.runtime import Runtime, runtime_of
 from pseudocron.site import signals
@@ -54,10 +55,12 @@ def _name(task: Any) -> str:
 
 
 def _foreign_signature(task: Any, name: str) -> inspect.Signature | None:
-    """That of a Django or Celery task. Given only its name, the task is looked for under that path."""
+    """That of a Django or Celery task. Given only its name, a Django task is looked for under that path."""
     if task is None or isinstance(task, str):
         module, _, attribute = name.rpartition(".")
+        runners = [one.function for one in registry.callbacks(TASK_PREFIX + name)]  # Celery's have the task
         task = getattr(sys.modules.get(module), attribute, None)
+        task = next((one.task for one in runners if hasattr(one, "task")), task)
     if hasattr(task, "apply_async") and task.name == name:
         return signature_of(task.run)
     if getattr(task, "module_path", None) == name:

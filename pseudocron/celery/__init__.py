@@ -2,7 +2,7 @@
 
 from typing import Any, NoReturn
 
-from celery import Celery
+from celery import VERSION, Celery
 
 from pseudocron.celery.backend import Backend
 from pseudocron.celery.control import Control
@@ -26,6 +26,11 @@ def install(app: Any) -> None:
     """
     if not isinstance(app, Celery):
         raise InvalidInput(f"install takes a Celery app, not {type(app).__name__}")
+    if VERSION < (5, 7):  # before that, nothing tells a task's callbacks from what its function sends
+        raise NotSupported(
+            f"install needs Celery 5.7 or later, and {VERSION[0]}.{VERSION[1]} is installed. "
+            "Run: pip install 'pseudocron[celery]'"
+        )
     if app.amqp_cls is AMQP:
         return
     if (app.amqp_cls, app.control_cls) != (Celery.amqp_cls, Celery.control_cls):

@@ -1,6 +1,6 @@
 """A Celery message as a job's args and meta, and back.
 
-Args are stored as `django.tasks` stores them, where a person can read them. The rest of the message is its
+Args are stored by name, where a person can read them and secrets are masked. The rest of the message is its
 envelope, which is in the meta unless it is large. A body that is not plain JSON is stored whole.
 """
 
@@ -9,6 +9,7 @@ from base64 import b64decode, b64encode
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 from kombu import compression, serialization
@@ -16,9 +17,11 @@ from kombu.exceptions import ContentDisallowed, DecodeError
 from kombu.utils import json as kombu_json
 
 from pseudocron.args.arguments import POSITIONAL
+from pseudocron.args.classes import signature_of
 from pseudocron.args.values import encode
 from pseudocron.model.errors import Fail, InvalidInput
 from pseudocron.model.job import storable
+from pseudocron.monitor.display import MASK, is_secret
 
 META_KEY = "celery"
 JSON = "application/json"
@@ -64,8 +67,8 @@ class Incoming:
     payload: tuple[list[Any], dict[str, Any], dict[str, Any]]  # args, kwargs and canvas
 
 
-def pack(message: Outgoing, exchange: str, routing_key: str) -> tuple[str, dict[str, Any]]:
-    """The job's encoded args, and what its meta is to hold under `META_KEY`."""
+def pack(message: Outgoing, task: Any, exchange: str, routing_key: str) -> tuple[str, dict[str, Any]]:
+    """The job's encoded args, and what its meta is to hold under `META_KEY`. `task` may be None."""
     headers, properties = message.headers, message.properties
     envelope: dict[str, Any] = {
         "headers": {
@@ -87,13 +90,30 @@ def pack(message: Outgoing, exchange: str, routing_key: str) -> tuple[str, dict[
     if message.content_type == JSON and "compression" not in headers:
         args, kwargs, canvas = json.loads(message.body)
         if _RESERVED.isdisjoint(kwargs):
+            stored, names = _by_name(task, args, kwargs)
             used = {name: value for name, value in canvas.items() if value is not None}
+            more = {name: value for name, value in (("by_position", names), ("canvas", used)) if value}
             with suppress(InvalidInput):  # for NaN, which Celery's JSON allows
-                stored = {POSITIONAL: args, **kwargs} if args else kwargs
-                return _with_envelope(stored, envelope | {"canvas": used} if used else envelope)
+                return _with_envelope(stored, envelope | more)
     body = to_text(message.body, message.content_type, message.content_encoding)
     shown = {POSITIONAL: headers.get("argsrepr"), _KWARGS: headers.get("kwargsrepr")}
+    if task and any(map(is_secret, _parameters(task))):  # in that text, positional args have no names
+        shown[POSITIONAL] = MASK
     return _with_envelope({key: storable(str(text)) for key, text in shown.items()} | {_BODY: body}, envelope)
+
+
+def _by_name(task: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """Also returns the names that stand for positional args. The task gets those by position again."""
+    names = _parameters(task)[: len(args)] if task else ()
+    if len(names) == len(args) and kwargs.keys().isdisjoint(names):
+        return dict(zip(names, args, strict=True), **kwargs), names
+    return {POSITIONAL: args, **kwargs}, ()
+
+
+@lru_cache(maxsize=4096)
+def _parameters(task: Any) -> tuple[str, ...]:
+    parameters = signature_of(task.run).parameters.values()
+    return tuple(one.name for one in takewhile(lambda one: one.kind == one.POSITIONAL_OR_KEYWORD, parameters))
 
 
 def _with_envelope(args: dict[str, Any], envelope: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -120,12 +140,13 @@ def unpack(
     headers = {**_USUAL_HEADERS, "task": name, "id": job_id, **envelope.get("headers", {})}
     headers.setdefault("root_id", headers["id"])
     exchange, routing_key = envelope.get("route", ("", queue))
+    named = [stored.pop(name) for name in takewhile(stored.__contains__, envelope.get("by_position", ()))]
     return Incoming(
         headers,
         {"correlation_id": headers["id"], **envelope.get("properties", {})},
         {"exchange": exchange, "routing_key": routing_key},
         JSON if envelope else "",
-        (stored.pop(POSITIONAL, []), stored, _NO_CANVAS | envelope.get("canvas", {})),
+        (stored.pop(POSITIONAL, named), stored, _NO_CANVAS | envelope.get("canvas", {})),
     )
 
 

@@ -34,10 +34,13 @@ def publish(app: Any, message: Outgoing, queue_name: str, exchange: str, routing
     if "task" not in headers or "id" not in headers:
         raise NotSupported("pseudocron takes only Celery's task messages, in task_protocol 2")
     name, options = _job_name(runtime, headers), _options(app, message, queue_name)
+    task = app.tasks.get(headers["task"])
     if current and _is_retry(current, name, headers):
-        _retry(current, message, options, exchange, routing_key)
+        # The job counts its own retries, from zero again once a person has retried it.
+        message.headers = headers | {"retries": headers["retries"] - current.attempt.claim.data.retries - 1}
+        _retry(current, *messages.pack(message, task, exchange, routing_key), options)
         return
-    args, envelope = messages.pack(message, exchange, routing_key)
+    args, envelope = messages.pack(message, task, exchange, routing_key)
     options["meta"] = {messages.META_KEY: envelope, ON_ABORT: ABORT_TASK}
     key, writes = records.key_of("task", headers["id"]), delivery.take_unsent()
     writes.keys.append(key)
@@ -110,14 +113,9 @@ def _is_retry(current: Delivery, name: str, headers: dict[str, Any]) -> bool:
     )
 
 
-def _retry(
-    current: Delivery, message: Outgoing, options: JobOptions, exchange: str, routing_key: str
-) -> None:
+def _retry(current: Delivery, args: str, envelope: dict[str, Any], options: JobOptions) -> None:
     """The running job takes on the message, so that its retries are one job's history."""
     claim, now = current.attempt.claim, current.attempt.now()
-    # The job counts its own retries, from zero again once a person has retried it.
-    message.headers = message.headers | {"retries": message.headers["retries"] - claim.data.retries - 1}
-    args, envelope = messages.pack(message, exchange, routing_key)
     new = JobData(claim.data.hook, now)
     apply_options(new, options)
     meta = encode(decode(claim.data.meta or "{}") | {messages.META_KEY: envelope, ON_ABORT: ABORT_TASK})

@@ -32,7 +32,7 @@ _NAME = re.compile(r"""(?<![\w-])([\w-]{2,60})(?:=|["']: ?| = (?=["']))""")
 _VALUE = re.compile(r""""[^"\n]*"|'[^'\n]*'|[^\s&;,)}"']+""")
 
 
-def _is_secret(key: str) -> bool:
+def is_secret(key: str) -> bool:
     return bool(_SECRET_KEY.search(_WORD_BREAK.sub("_", key).lower()))
 
 
@@ -41,7 +41,7 @@ def mask_text(text: str) -> str:
     text = _SECRET_VALUE.sub(lambda found: (found["kept"] or found["scheme"] or "") + MASK, text)
     parts, done = [], 0
     for name in _NAME.finditer(text):
-        if name.start() >= done and _is_secret(name[1]) and (value := _VALUE.match(text, name.end())):
+        if name.start() >= done and is_secret(name[1]) and (value := _VALUE.match(text, name.end())):
             parts += [text[done : name.end()], MASK]
             done = value.end()
     return "".join([*parts, text[done:]])
@@ -51,7 +51,7 @@ def mask(value: object) -> object:
     """A copy of args or a result, with secrets masked by their key or by their shape."""
     if isinstance(value, Mapping):
         return {
-            key: MASK if _is_secret(str(key)) and not isinstance(one, bool | None) else mask(one)
+            key: MASK if is_secret(str(key)) and not isinstance(one, bool | None) else mask(one)
             for key, one in value.items()
         }
     if isinstance(value, list | tuple):

@@ -31,12 +31,7 @@ from tests.support.spying import all_records
 def test_a_task_is_a_job_with_readable_args_and_its_result_is_celerys(cron, app, add):
     result = add.delay(1, b=2)
     [job] = cron.find_jobs()
-    assert (job.name, job.queue, job.args, result.state) == (
-        "add",
-        "celery",
-        {"*args": [1], "b": 2},
-        "PENDING",
-    )
+    assert (job.name, job.queue, job.args, result.state) == ("add", "celery", {"a": 1, "b": 2}, "PENDING")
     assert cron.find_jobs(text="add") == [job]
     assert Harness(cron).drain() == 1
     assert (result.get(timeout=0), job.refresh().result, job.max_attempts) == (3, 3, 1)
@@ -82,12 +77,21 @@ def test_args_over_the_limit_are_refused_unless_compressed(jobs, define):
 
 
 @pytest.mark.parametrize("serializer", ["json", "pickle"])
-def test_a_secret_is_masked_in_all_that_is_shown(jobs, define, serializer):
+@pytest.mark.parametrize("call", [((), {"user": "ada", "password": "hunter2"}), (("ada", "hunter2"), {})])
+def test_a_secret_is_masked_in_all_that_is_shown(jobs, define, serializer, call):
     login = define("login", lambda user, password: None)
-    login.apply_async(kwargs={"user": "ada", "password": "hunter2"}, serializer=serializer)
-    [job] = find_jobs(text="ada")
+    login.apply_async(*call, serializer=serializer)
+    [job] = find_jobs(text="login")
     shown = masked_json([job.args, job.meta])
     assert "hunter2" not in shown and "gAS" not in shown
+
+
+def test_positional_args_are_stored_by_name_and_arrive_by_position(jobs, define):
+    echo = define("echo", lambda self, a, b=0, *more: [self.request.args, self.request.kwargs], bind=True)
+    results = [echo.delay(1), echo.delay(1, b=2), echo.delay(1, 2, 3)]
+    assert [job.args for job in reversed(find_jobs())] == [{"a": 1}, {"a": 1, "b": 2}, {"*args": [1, 2, 3]}]
+    jobs.drain()
+    assert [one.get() for one in results] == [[[1], {}], [[1], {"b": 2}], [[1, 2, 3], {}]]
 
 
 @pytest.mark.parametrize("accepted", [True, False])
@@ -148,7 +152,7 @@ def test_a_retry_may_change_args_and_queue_and_keeps_the_jobs_meta(jobs, app):
     result = count.delay(0)
     assert jobs.drain() == 3
     [job] = find_jobs()
-    assert (result.get(), job.queue, job.args) == (["slow", 7], "slow", {"*args": [2]})
+    assert (result.get(), job.queue, job.args) == (["slow", 7], "slow", {"n": 2})
 
 
 def test_ignore_reject_and_review(jobs, app, ran):
@@ -236,6 +240,7 @@ def test_the_harness_and_test_eager_take_celerys_tasks(app, add, total):
     jobs = Harness(PseudoCron(web, test_eager=True))
     add.apply_async((1,), {"b": 2}, countdown=60)
     jobs.assert_enqueued(add, [1, 2])
+    jobs.assert_enqueued("add", [1, 2])
     assert chord([add.s(1, 1), add.s(2, 2)], total.s())().get(timeout=0) == 6
 
 
@@ -352,6 +357,12 @@ def test_what_cannot_be_done_is_refused_or_logged(jobs, app, define, add, said, 
     ):
         with pytest.raises(NotSupported):
             call()
+
+
+def test_install_refuses_an_older_celery(monkeypatch):
+    monkeypatch.setattr("pseudocron.celery.VERSION", (5, 6, 3))
+    with pytest.raises(NotSupported, match=r"Celery 5\.7 or later, and 5\.6 is installed"):
+        install(Celery(set_as_current=False))
 
 
 def test_install_refuses_an_app_that_it_cannot_take_over(app):

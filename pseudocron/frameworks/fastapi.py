@@ -4,13 +4,25 @@ Each such handler gets a route that no app serves, and a job calls that route. S
 caches, overrides and cleans up the dependencies. It is a WebSocket route, which needs no body or response.
 """
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import suppress
-from inspect import Parameter, Signature
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, AsyncExitStack, contextmanager, suppress
+from functools import partial
+from inspect import (
+    Parameter,
+    Signature,
+    isasyncgenfunction,
+    isclass,
+    iscoroutinefunction,
+    isgeneratorfunction,
+    isroutine,
+    unwrap,
+)
 from typing import Annotated, Any, ForwardRef, NoReturn, get_args, get_origin
 
+from anyio import CapacityLimiter, to_thread
 from fastapi import WebSocket, params
 from fastapi.dependencies.models import Dependant
+from fastapi.dependencies.utils import get_typed_signature
 from fastapi.routing import APIWebSocketRoute
 
 from pseudocron.args.annotations import UNDEFINED, is_alias, resolve_in
@@ -55,12 +67,56 @@ def _split(annotation: Any) -> tuple[Any, list[object]]:
     return kind, notes + outer_notes
 
 
-class _CurrentApp:
-    """Handlers belong to the process, and overrides to the app whose job is running."""
+class _Overrides:
+    """A route's provider of overrides, and the mapping that it provides."""
 
-    @property
-    def dependency_overrides(self) -> Any:
-        return getattr(running.get().site.starlette_app, "dependency_overrides", {})
+    def __init__(self) -> None:
+        self.has_sync = False
+        self.dependency_overrides = self
+
+    def __bool__(self) -> bool:
+        """While this is true, FastAPI reads each dependency's signature anew for each job."""
+        return self.has_sync or bool(_apps_overrides())
+
+    def get(self, call: Any, _default: object) -> Any:
+        return _in_own_threads(_apps_overrides().get(call, call))
+
+
+def _apps_overrides() -> Any:
+    """Handlers belong to the process, and overrides to the app whose job is running."""
+    return getattr(running.get().site.starlette_app, "dependency_overrides", {})
+
+
+def _in_own_threads(call: Any) -> Any:
+    """An async stand-in for a sync dependency, and any other as it is.
+
+    FastAPI would call it in one of the 40 threads that pages share. Slow jobs would then stall pages, and
+    pages that wait for jobs would leave those none.
+    """
+    inner: Any = call.func if isinstance(call, partial) else call
+    inner = inner if isroutine(inner) or isclass(inner) else inner.__call__
+    layers = inner, unwrap(inner), unwrap(call)
+    if any(iscoroutinefunction(one) or isasyncgenfunction(one) for one in layers):
+        return call
+
+    async def plain(**values: Any) -> Any:
+        return await _in_thread(partial(call, **values))
+
+    async def with_yield(**values: Any) -> AsyncIterator[Any]:
+        made = call(**values)
+        manager = made if isinstance(made, AbstractContextManager) else contextmanager(lambda: made)()
+        async with AsyncExitStack() as stack:
+            value = await _in_thread(manager.__enter__)
+            stack.push_async_exit(partial(_in_thread, manager.__exit__))
+            yield value
+
+    stand_in = with_yield if any(map(isgeneratorfunction, layers)) else plain
+    stand_in.__signature__ = get_typed_signature(call)  # type: ignore[union-attr]
+    return stand_in
+
+
+async def _in_thread(function: Callable[..., Any], *args: object) -> Any:
+    return await to_thread.run_sync(function, *args, limiter=CapacityLimiter(1))
 
 
 class Route:
@@ -73,8 +129,10 @@ class Route:
         connection = Parameter(_CONNECTION, Parameter.KEYWORD_ONLY, annotation=WebSocket)
         endpoint.__signature__ = Signature([connection, *parameters])  # type: ignore[attr-defined]
         self.names = frozenset(one.name for one in parameters)
-        self._route = APIWebSocketRoute("/", endpoint, name=name, dependency_overrides_provider=_CurrentApp())
+        overrides = _Overrides()
+        self._route = APIWebSocketRoute("/", endpoint, name=name, dependency_overrides_provider=overrides)
         for dependant in _nested(self._route.dependant):
+            overrides.has_sync |= _in_own_threads(dependant.call) is not dependant.call
             if needed := ", ".join(map(repr, _from_request(dependant))):
                 label = getattr(dependant.call, "__name__", type(dependant.call).__name__)
                 raise InvalidInput(

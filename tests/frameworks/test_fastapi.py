@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Annotated
 
+import anyio
 import pytest
 import sqlalchemy as sa
 from fastapi import BackgroundTasks, Body, Depends, FastAPI, Header, HTTPException, Request, Security
@@ -320,3 +321,30 @@ def test_a_time_limit_cancels_an_async_dependency_that_hangs(finish, ran):
 
     assert "time limit" in finish(call.enqueue()).error
     assert ran == ["cancelled"]
+
+
+def test_sync_dependencies_need_none_of_the_threads_that_pages_share(sqlite_address):
+    app = FastAPI()
+    cron = PseudoCron(app, trigger="thread", **sqlite_address.settings)
+
+    class Settings:
+        name = "shop"
+
+    def get_cart(settings: Annotated[Settings, Depends()]):
+        yield [settings.name]
+
+    @task
+    def read(cart: Annotated[list, Depends(get_cart)]):
+        return cart
+
+    @app.get("/")
+    def page():
+        return read.enqueue().wait(20).result
+
+    async def leave_one_thread():
+        anyio.to_thread.current_default_thread_limiter().total_tokens = 1
+
+    with TestClient(app) as client:
+        cron.testing = False
+        client.portal.call(leave_one_thread)
+        assert client.get("/").json() == ["shop"]

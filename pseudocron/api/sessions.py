@@ -52,7 +52,7 @@ def insert_now(runtime: Runtime, data: JobData, drafts: list[Record], parents: l
 
 
 def _release_after_request(runtime: Runtime, data: JobData, jobs: list[Job]) -> None:
-    runtime.process.releaser.add([job.record for job in jobs if data.debounced or not job.duplicate])
+    runtime.process.releaser.add([job.record for job in jobs if data.debounced or not job.duplicate], data)
 
 
 def _announce(runtime: Runtime, data: JobData, jobs: list[Job], cancelled: list[Record]) -> None:

@@ -25,7 +25,7 @@ def new_job(hook: str, policy: Policy, now: int, due: int = 0) -> JobData:
     """A job with its task's defaults."""
     data = JobData(hook, now, policy.queue, policy.priority, due)
     if policy.expires:
-        data.expires = (due or now) + policy.expires
+        data.expires, data.expires_after = (due or now) + policy.expires, policy.expires
     return data
 
 

@@ -107,7 +107,7 @@ def apply_options(data: JobData, options: JobOptions) -> list[str]:
     if "timeout" in given:
         data.timeout = to_span(given["timeout"], "timeout", zero=False)
     if "expires" in given:
-        data.expires = _expiry(given["expires"], data.due or data.created)
+        data.expires, data.expires_after = _expiry(given["expires"], data.due or data.created)
     if "unique" in given:
         data.unique = check_unique(given["unique"])
     if "unique_for" in given:
@@ -144,10 +144,12 @@ def encode_meta(value: object, what: str) -> str:
     return text
 
 
-def _expiry(value: object, due: int) -> int:
+def _expiry(value: object, due: int) -> tuple[int, int]:
+    """The time, and the span if that is what was given."""
     if isinstance(value, datetime) or (isinstance(value, int | float) and value > _SURELY_A_TIME):
-        return to_time(value, "expires") or 1
-    return due + to_span(value, "expires", zero=False)
+        return to_time(value, "expires") or 1, 0
+    span = to_span(value, "expires", zero=False)
+    return due + span, span
 
 
 def _parents(after: object) -> list[str]:

@@ -9,17 +9,19 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from math import inf
+from operator import itemgetter
 from time import monotonic
+from typing import TypeAlias
 
 import msgspec
 
 from pseudocron.context import serving
 from pseudocron.jobs.changes import change_jobs
 from pseudocron.jobs.outcomes import read_or_fail
-from pseudocron.jobs.transitions import Change, move, own_time
+from pseudocron.jobs.transitions import Change, move, own_time, wait_for_requests
 from pseudocron.model import lanes
 from pseudocron.model.job import JobData, read_job
-from pseudocron.model.record import SECOND, Record, to_body
+from pseudocron.model.record import SECOND, Record, new_id, to_body
 from pseudocron.site.notifier import Waker
 from pseudocron.site.site import Site
 
@@ -29,6 +31,10 @@ _CHUNK = 500
 _RETRY = 0.5  # seconds
 _IDLE = 5.0  # seconds without work after which the thread ends
 
+_Hold: TypeAlias = tuple[
+    str, str
+]  # a job's key, and the id of a request that has ended, or "" for all
+
 
 class Request(msgspec.Struct, eq=False, gc=False):
     """A Struct, since one is made for every request, and this kind is the quickest to make."""
@@ -37,6 +43,7 @@ class Request(msgspec.Struct, eq=False, gc=False):
     began_reply: float = 0.0  # by time.monotonic
     ended: bool = False
     releasers: "tuple[Releaser, ...]" = ()  # of the sites for which it has queued jobs
+    id: str = ""  # only once it has queued a unique job, which a debounce can make wait for others too
 
     @property
     def ends_at(self) -> float:
@@ -58,6 +65,11 @@ def follow_request(data: JobData, request: Request) -> None:
     """Make a new job wait for the request, unless that has ended or the job is due much later anyway."""
     if request.ends_at > monotonic() and data.due < data.created + LONGEST:
         data.request_until = data.created + LONGEST
+        if data.unique:
+            request.id = request.id or new_id()
+            data.requests = {request.id: data.request_until}
+        if data.expires_after:  # that span counts from when it may start
+            data.expires = max(data.expires, data.request_until + data.expires_after)
 
 
 class Releaser:
@@ -68,15 +80,15 @@ class Releaser:
         self._lock = threading.Lock()
         self._writing = threading.Lock()
         self._waiting: dict[Request, dict[str, Record]] = {}
-        self._due: dict[str, Record] = {}
+        self._due: dict[_Hold, Record] = {}
         self._waker = Waker()
         self._thread: threading.Thread | None = None
         self._closed = False
 
-    def add(self, jobs: Iterable[Record]) -> None:
+    def add(self, jobs: Iterable[Record], queued: JobData) -> None:
         """Release these stored jobs at the end of the caller's request. With none, do so now."""
         if not (request := serving.get()):
-            self._release_soon(jobs)
+            self._release_soon(jobs, *queued.requests or ())
             return
         with self._lock:
             self._waiting.setdefault(request, {}).update((job.key, job) for job in jobs)
@@ -122,9 +134,9 @@ class Releaser:
         else:
             self._release(_has_ended)
 
-    def _release_soon(self, jobs: Iterable[Record]) -> None:
+    def _release_soon(self, jobs: Iterable[Record], request_id: str = "") -> None:
         with self._lock:
-            self._due.update((job.key, job) for job in jobs)
+            self._due.update(((job.key, request_id), job) for job in jobs)
         self.wake()
 
     def _work(self) -> None:
@@ -143,41 +155,45 @@ class Releaser:
         with self._writing:
             with self._lock:
                 for request in list(filter(is_over, self._waiting)):
-                    self._due.update(self._waiting.pop(request))
-                jobs, self._due = list(self._due.values()), {}
-            for start in range(0, len(jobs), _CHUNK):
-                site.log.guard("release a request's jobs", partial(self._write, jobs[start : start + _CHUNK]))
+                    jobs = self._waiting.pop(request)
+                    self._due.update(((key, request.id), job) for key, job in jobs.items())
+                due, self._due = list(self._due.items()), {}
+            for start in range(0, len(due), _CHUNK):
+                chunk = dict(due[start : start + _CHUNK])
+                site.log.guard("release a request's jobs", partial(self._write, chunk))
 
-    def _write(self, jobs: list[Record]) -> None:
+    def _write(self, due: dict[_Hold, Record]) -> None:
         """If the store is down, the jobs start when their delay runs out."""
-        while jobs and (released := change_jobs(self._site, partial(_release, jobs), jobs)):
+        while due and (released := change_jobs(self._site, partial(_release, list(due)), due.values())):
             self._site.notifier.notify()
-            keys = {job.key for job in released}
-            jobs = [job for job in jobs if job.key not in keys]
+            for hold in released:
+                del due[hold]
         with self._lock:
-            self._due.update((job.key, job) for job in jobs)  # an open transaction has locked these
+            self._due.update(due)  # an open transaction has locked these
 
 
 def _has_ended(request: Request) -> bool:
     return request.ends_at <= monotonic()
 
 
-def _release(jobs: Sequence[Record], change: Change) -> Sequence[Record]:
+def _release(holds: Sequence[_Hold], change: Change) -> Sequence[_Hold]:
     """Returns those that it has dealt with."""
-    jobs = change.pick(jobs)
-    change.load(job.key for job in jobs)
-    for job in jobs:
-        record = change.get(job.key)
+    holds = change.pick(holds, itemgetter(0))
+    change.load(key for key, _ in holds)
+    for key, request_id in holds:
+        record = change.get(key)
         if not record or lanes.state_of(record.lane) != "waiting":
             continue
         data = read_or_fail(change, record)
         if not data or not data.request_until:
             continue
-        if record is not job and data.request_until != read_job(job.body).request_until:
-            continue  # a later request has debounced it, and will release it
-        at, data.request_until = own_time(record, data, change.now), 0
+        at = own_time(record, data, change.now)
+        others = {one: until for one, until in (data.requests or {}).items() if request_id not in ("", one)}
+        wait_for_requests(data, others, change.now)
+        if data.expires and data.expires_after:
+            change.expiries[key] = data.expires = max(at, data.request_until, change.now) + data.expires_after
         if record.lane.startswith(lanes.BLOCKED):
-            change.put(record.key, record.lane, at, to_body(data))
+            change.put(key, record.lane, max(at, data.request_until), to_body(data))
         else:
             move(change, "unblock", record, data, at)
-    return jobs
+    return holds

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, Protocol
 from pseudocron.model import lanes
 from pseudocron.model.errors import WrongState
 from pseudocron.model.job import ON_ABORT, JobData, job_id
-from pseudocron.model.record import Record, to_body
+from pseudocron.model.record import FOREVER, Record, to_body
 from pseudocron.stores.protocol import Store
 from pseudocron.stores.transaction import Transaction
 
@@ -201,6 +201,12 @@ def own_time(record: Record, data: JobData, now: int) -> int:
     if record.at != data.request_until:
         return record.at
     return data.due or min(data.created, now)
+
+
+def wait_for_requests(data: JobData, requests: dict[str, int], now: int) -> None:
+    """Set the requests that a job waits for. A debounce's longest wait bounds that wait too."""
+    data.requests = {one: until for one, until in requests.items() if until > now} or None
+    data.request_until = min(max(requests.values()), data.debounce_until or FOREVER) if data.requests else 0
 
 
 def waiting_lane(data: JobData, at: int, now: int) -> str:

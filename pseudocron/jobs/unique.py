@@ -8,7 +8,7 @@ import msgspec
 
 from pseudocron.jobs import attachments
 from pseudocron.jobs.outcomes import read_or_fail
-from pseudocron.jobs.transitions import Change, has_expired, leave_line, move, own_time
+from pseudocron.jobs.transitions import Change, has_expired, leave_line, move, own_time, wait_for_requests
 from pseudocron.model import lanes
 from pseudocron.model.job import JobData, read_job
 from pseudocron.model.record import FOREVER, Body, Record, digest, reader, to_body
@@ -115,10 +115,10 @@ def debounce(change: Change, holder: Record, new: JobData, args: str) -> Record 
         return None
     data.debounce_until = data.debounce_until or new.debounce_until
     data.due = max(min(new.due, data.debounce_until or FOREVER), 1)
-    if new.request_until:
-        data.request_until = min(new.request_until, data.debounce_until or FOREVER)
+    if new.requests:
+        wait_for_requests(data, ((data.request_until and data.requests) or {}) | new.requests, change.now)
     data.queue, data.priority, data.meta, data.context = new.queue, new.priority, new.meta, new.context
-    data.max_attempts, data.timeout = new.max_attempts, new.timeout
+    data.max_attempts, data.timeout, data.expires_after = new.max_attempts, new.timeout, new.expires_after
     if data.expires != new.expires:
         change.expiries[holder.key] = data.expires = new.expires
     if data.slot:

@@ -48,6 +48,7 @@ class JobData(Body):
     max_attempts: int = 0  # 0: the handler's policy decides
     timeout: int = 0  # the same
     expires: int = 0
+    expires_after: int = 0  # if that was given as a span
     unique: str = ""
     unique_for: int = 0
     debounced: bool = False
@@ -56,6 +57,7 @@ class JobData(Body):
     args_key: str = ""  # the record that holds longer ones
     meta: str = ""  # encoded
     request_until: int = 0  # the latest that it waits for the request that queued it; 0 once released
+    requests: dict[str, int] | None = None  # for a unique job, that time for each request, by its id
     context: dict[str, str] | None = None  # what the framework had active then, such as a language
     spread: bool = False  # each of the args is one positional parameter, as for events
 

@@ -180,6 +180,38 @@ def test_a_debounced_job_waits_for_the_latest_request(site, clock, note):
     assert site.cron.run_due() == 1
 
 
+def test_a_debounced_job_also_waits_for_an_earlier_request_that_ends_later(site, clock, note):
+    def queue():
+        note.using(unique="key", debounce=1).enqueue()
+
+    def slow():
+        queue()
+        queue()
+        Context().run(site.visit, queue)
+        Context().run(site.cron.spawn_cron)  # writes that request's release
+        clock.advance(5)
+        assert site.run_elsewhere() == 0
+
+    site.visit(slow)
+    assert site.cron.run_due() == 1
+
+
+@pytest.mark.parametrize(("idle", "state"), [(4, "done"), (6, "failed")])
+def test_the_span_of_expires_counts_from_the_end_of_the_request(site, clock, note, idle, state):
+    jobs = []
+
+    def view():
+        jobs.append(note.using(expires=5).enqueue())
+        clock.advance(20)
+        assert site.run_elsewhere() == 0
+
+    site.visit(view)
+    wait_for(lambda: site.is_due(jobs[0]))
+    clock.advance(idle)
+    site.cron.run_due()
+    assert jobs[0].refresh().state == state
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_any_mix_of_options_waits_for_the_request_and_then_runs_as_it_would_have(site, clock, ran, seed):
     dice = random.Random(seed)

@@ -77,7 +77,9 @@ def pack(message: Outgoing, task: Any, exchange: str, routing_key: str) -> tuple
             if name not in _DERIVED and _USUAL_HEADERS.get(name, ...) != value
         },
         "properties": {
-            name: value for name, value in properties.items() if value is not None and name not in _DERIVED
+            name: value
+            for name, value in properties.items()
+            if value is not None and name not in _DERIVED and _fits_json(value)
         },
         "route": [exchange, routing_key],
     }
@@ -100,6 +102,16 @@ def pack(message: Outgoing, task: Any, exchange: str, routing_key: str) -> tuple
     if task and any(map(is_secret, _parameters(task))):  # in that text, positional args have no names
         shown[POSITIONAL] = MASK
     return _with_envelope({key: storable(str(text)) for key, text in shown.items()} | {_BODY: body}, envelope)
+
+
+def _fits_json(value: object) -> bool:
+    """Celery makes a property of any option that it does not know. AMQP drops those, whatever they hold."""
+    if not isinstance(value, str | int):
+        try:
+            kombu_json.dumps(value)
+        except (TypeError, ValueError):
+            return False
+    return True
 
 
 def _by_name(task: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[dict[str, Any], tuple[str, ...]]:

@@ -67,6 +67,31 @@ def test_whatever_celerys_json_takes_arrives_equal(jobs, app, ran, value):
     assert ran == [((value,), {"*args": 1, "one": value}, "x" * 9000), ((value,), {}, uuid.UUID(int=1))]
 
 
+@pytest.mark.parametrize("serializer", ["json", "pickle"])
+def test_an_unknown_option_is_dropped_if_json_cannot_hold_it(jobs, app, define, serializer):
+    app.conf.accept_content = [serializer, "json"]
+    read = define("read", lambda self: self.request.properties, bind=True, serializer=serializer)
+    circle = []
+    circle.append(circle)
+    result = read.apply_async(app_id="till", tags=["a"], session=object(), circle=circle)
+    jobs.drain(raise_errors=True)
+    properties = result.get()
+    assert (properties["app_id"], properties["tags"]) == ("till", ["a"])
+    assert properties.keys().isdisjoint({"session", "circle"})
+
+
+def test_a_message_that_comes_twice_runs_twice_and_leaves_its_chord_whole(jobs, app, add, total, connect):
+    def repeat(body, exchange, routing_key, headers, signal, **_):
+        if not headers["parent_id"]:
+            with app.producer_or_acquire() as producer:
+                producer.publish(body, routing_key, exchange=exchange, headers=headers, signal=signal)
+
+    connect(signals.before_task_publish, repeat)
+    result = (add.s(1, 1) | chord([add.s(1), add.s(2)], total.s()))()
+    jobs.drain(raise_errors=True)
+    assert (result.get(), len(find_jobs(name="add"))) == (7, 6)
+
+
 def test_args_over_the_limit_are_refused_unless_compressed(jobs, define):
     size = define("size", lambda text: len(text))
     with pytest.raises(InvalidInput, match="over 1 MB"):

@@ -58,8 +58,8 @@ def find_jobs(
     """Up to `limit` jobs that match all the filters, newest first.
 
     `name` is a task's or hook's, and `state` is one state or several. `text` is looked for in the id, name,
-    unique key, args and error. For the next page, pass the list's `cursor`, which is None after the last.
-    Raises `InvalidInput` for an unknown state.
+    unique key, args and error, and as a whole value in the meta. For the next page, pass the list's `cursor`,
+    which is None after the last. Raises `InvalidInput` for an unknown state.
     """
     if not isinstance(text, str | None):
         raise InvalidInput(f"text must be a str, not {type(text).__name__}")

@@ -1,5 +1,6 @@
 """Celery's result backend, on the store."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
@@ -29,6 +30,7 @@ class Backend(BaseBackend):
     def __init__(self, app: Any, **options: Any) -> None:
         super().__init__(app, **options)
         self.lifetime = int(self.expires * SECOND) if self.expires else FOREVER
+        self.sent_in_transaction: deque[str] = deque(maxlen=100)  # keys; Celery has a backend for each thread
         self._was_configured = bool(app.conf.result_backend)
         # Without it, beat runs `cleanup` each night.
         self.supports_autoexpire = app.conf.result_backend != _OWN_TABLE
@@ -93,9 +95,12 @@ class Backend(BaseBackend):
     def encode_meta(
         self, task_id: str, result: Any, state: str, traceback: Any = None, request: Any = None
     ) -> str | bytes:
-        return self._encode_within_limit(
-            self._get_result_meta(result, state, traceback, request) | {"task_id": str(task_id)}
-        )
+        meta = self._get_result_meta(result, state, traceback, request) | {"task_id": str(task_id)}
+        if "args" in meta:  # with `result_extended`; they may be large, or have come pickled
+            with suppress(EncodeError):
+                return self._encode_within_limit(meta)
+            meta |= {"args": request.get("argsrepr"), "kwargs": request.get("kwargsrepr")}
+        return self._encode_within_limit(meta)
 
     def _encode_within_limit(self, value: object) -> str | bytes:
         encoded: str | bytes = self.encode(value)
@@ -160,11 +165,15 @@ class Backend(BaseBackend):
         delivery.write(
             [key], partial(records.set_result, key=key, state="", value=value, lifetime=self.lifetime)
         )
+        if self._table:
+            self._table.save_group(group_id, result)
         return result
 
     def _delete_group(self, group_id: str) -> None:
         key = key_of("group", group_id)
         delivery.write([key], partial(records.forget_result, key=key))
+        if self._table:
+            self._table.delete_group(group_id)
 
     def _restore_group(self, group_id: str) -> Meta | None:
         [entry] = self.read([key_of("group", group_id)]).values()

@@ -59,6 +59,7 @@ class Delivery:
     attempt: RunningAttempt
     headers: dict[str, Any] = field(default_factory=dict)  # of the task's message, as is the next
     content_type: str = ""
+    described: dict[str, str] = field(default_factory=dict)  # what its sender gave to hide its args
     finishing: bool = False  # the task's function has ended, so writes wait for the outcome
     has_written: bool = False  # before that
     writes: Writes = field(default_factory=Writes)

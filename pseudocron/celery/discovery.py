@@ -30,6 +30,8 @@ _NEVER_SENT = (
     *("worker_shutdown", "worker_process_shutdown", "heartbeat_sent", "beat_init", "task_unknown"),
     *("task_rejected", "setup_logging", "after_setup_logger", "after_setup_task_logger"),
 )
+# An app may rely on these for more than speed.
+_UNUSED_SETTINGS = "worker_concurrency", "worker_max_tasks_per_child", "worker_max_memory_per_child"
 _RATE_WINDOWS = 10  # a second has at most this many, since each costs a write
 
 
@@ -85,6 +87,9 @@ class Discovery:
                     "Celery's signal %s has a receiver, and is never sent. Do that work at the app's start"
                 )
                 self._log(logging.WARNING, words, name)
+        for name in filter(self._app.conf.get, _UNUSED_SETTINGS):
+            words = "Celery's setting %s has no effect. Tasks run in pseudocron's `threads`"
+            self._log(logging.WARNING, words, name)
 
     def _register(self, name: str, task: Any) -> None:
         try:

@@ -25,6 +25,7 @@ from pseudocron.monitor.display import MASK, is_secret
 
 META_KEY = "celery"
 JSON = "application/json"
+DESCRIPTIONS = "argsrepr", "kwargsrepr"
 UNREADABLE = ContentDisallowed, DecodeError
 
 _ENVELOPE = "*celery"  # the key in the args of one that is too large for the meta
@@ -83,13 +84,12 @@ def pack(message: Outgoing, task: Any, exchange: str, routing_key: str) -> tuple
         },
         "route": [exchange, routing_key],
     }
-    # The caller's own description of the args may be there to keep them out of the logs.
-    envelope["headers"].update(
-        (name, headers[name]) for name in ("argsrepr", "kwargsrepr") if name in properties
-    )
+    # The caller's own description of the args is there to hide them, so it is shown in their place.
+    described = {name: properties[name] for name in DESCRIPTIONS if properties.get(name) is not None}
+    envelope["headers"].update(described)
     if headers.get("root_id") == headers["id"]:
         del envelope["headers"]["root_id"]
-    if message.content_type == JSON and "compression" not in headers:
+    if message.content_type == JSON and "compression" not in headers and not described:
         args, kwargs, canvas = json.loads(message.body)
         if _RESERVED.isdisjoint(kwargs):
             stored, names = _by_name(task, args, kwargs)
@@ -98,9 +98,10 @@ def pack(message: Outgoing, task: Any, exchange: str, routing_key: str) -> tuple
             with suppress(InvalidInput):  # for NaN, which Celery's JSON allows
                 return _with_envelope(stored, envelope | more)
     body = to_text(message.body, message.content_type, message.content_encoding)
-    shown = {POSITIONAL: headers.get("argsrepr"), _KWARGS: headers.get("kwargsrepr")}
-    if task and any(map(is_secret, _parameters(task))):  # in that text, positional args have no names
-        shown[POSITIONAL] = MASK
+    texts = headers | described
+    shown = {POSITIONAL: texts.get("argsrepr"), _KWARGS: texts.get("kwargsrepr")}
+    if task and "argsrepr" not in described and any(map(is_secret, _parameters(task))):
+        shown[POSITIONAL] = MASK  # in that text, positional args have no names
     return _with_envelope({key: storable(str(text)) for key, text in shown.items()} | {_BODY: body}, envelope)
 
 

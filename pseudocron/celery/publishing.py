@@ -38,13 +38,17 @@ def publish(app: Any, message: Outgoing, queue_name: str, exchange: str, routing
     if current and _is_retry(current, name, headers):
         # The job counts its own retries, from zero again once a person has retried it.
         message.headers = headers | {"retries": headers["retries"] - current.attempt.claim.data.retries - 1}
+        message.properties = current.described | message.properties
         _retry(current, *messages.pack(message, task, exchange, routing_key), options)
         return
     args, envelope = messages.pack(message, task, exchange, routing_key)
     options["meta"] = {messages.META_KEY: envelope, ON_ABORT: ABORT_TASK}
     key, writes = records.key_of("task", headers["id"]), delivery.take_unsent()
     writes.keys.append(key)
-    if current and _follows_outcome(current, headers):
+    in_transaction = "django.db" in sys.modules and django.in_transaction()
+    if in_transaction:
+        app.backend.sent_in_transaction.append(key)
+    if current and _follows_outcome(current, headers, in_transaction):
         queue.add(runtime, name, [args], options, partial(_draft_for_outcome, current, writes, key))
     else:
         writes.edit = lambda change, record, data: records.add_first_job(change, key, record, data)
@@ -65,11 +69,11 @@ def _draft_for_outcome(
     return []
 
 
-def _follows_outcome(current: Delivery, headers: dict[str, Any]) -> bool:
+def _follows_outcome(current: Delivery, headers: dict[str, Any], in_transaction: bool) -> bool:
     if headers.get("replaced_task_nesting", 0) > current.headers.get("replaced_task_nesting", 0):
         return True  # it takes the place of the running task
     # A handler such as `on_success` may send a task inside a transaction of its own.
-    return current.finishing and not ("django.db" in sys.modules and django.in_transaction())
+    return current.finishing and not in_transaction
 
 
 def _job_name(runtime: Runtime, headers: dict[str, Any]) -> str:

@@ -14,6 +14,7 @@ from celery.result import ResultSet
 
 from pseudocron.celery.records import Entry, key_of
 from pseudocron.context import current_runtime
+from pseudocron.frameworks import django
 from pseudocron.jobs.job import Job
 from pseudocron.model.errors import JobNotFound
 from pseudocron.model.record import Record
@@ -64,6 +65,11 @@ def until_ready(
                 yield pending.pop(key), backend.meta_of(entry)
         if not pending:
             return
+        unknown = {key for key, entry in entries.items() if not (entry.job or entry.state)}
+        if not unknown.isdisjoint(backend.sent_in_transaction) and django.in_transaction():
+            raise exceptions.TimeoutError(
+                "The task was sent inside atomic(), and runs only after the commit. Wait after the block"
+            )
         if (now := monotonic()) >= deadline:
             raise exceptions.TimeoutError("The operation timed out.")
         earlier = [key for key in earlier if entries[key].state not in states.READY_STATES]

@@ -185,7 +185,8 @@ def _read(current: Delivery, name: str, stored: Any, job_id: str) -> Incoming:
     data, args = current.attempt.claim.data, current.attempt.claim.args
     meta, tagged = decode(data.meta or "{}"), _TAG in args or _TAG in data.meta
     message = messages.unpack(name, job_id, data.queue, stored, meta, tagged=tagged)
-    current.headers = message.headers
+    current.headers = headers = message.headers
+    current.described = {name: headers[name] for name in messages.DESCRIPTIONS if name in headers}
     return message
 
 

@@ -7,10 +7,19 @@ import flask
 from django.conf import global_settings, settings
 from django.core.handlers.wsgi import WSGIHandler
 from django.http import HttpResponse
-from django.urls import NoReverseMatch, ResolverMatch, is_valid_path, reverse
+from django.urls import (
+    NoReverseMatch,
+    ResolverMatch,
+    get_resolver,
+    is_valid_path,
+    re_path,
+    reverse,
+    set_urlconf,
+)
 from werkzeug.wrappers import Response
 
 from pseudocron.dashboard import DashboardUser
+from pseudocron.web.loopback import PREFIX
 
 VIEW = "pseudocron.view_dashboard"
 CHANGE = "pseudocron.change_dashboard"
@@ -58,8 +67,16 @@ def _login_url() -> str | None:
 
 class _Handler(WSGIHandler):
     def resolve_request(self, request: Any) -> Any:
+        # Middleware may resolve the path itself. Django resets this for each request.
+        set_urlconf(_with_dashboard(getattr(request, "urlconf", None) or settings.ROOT_URLCONF))
         request.resolver_match = ResolverMatch(_view, (), {})
         return request.resolver_match
+
+
+@cache
+def _with_dashboard(urlconf: Any) -> type:
+    patterns = [re_path(f"^{PREFIX[1:]}", _view), *get_resolver(urlconf).url_patterns]
+    return type("URLConf", (), {"urlpatterns": patterns})
 
 
 @cache

@@ -31,9 +31,7 @@ _CHUNK = 500
 _RETRY = 0.5  # seconds
 _IDLE = 5.0  # seconds without work after which the thread ends
 
-_Hold: TypeAlias = tuple[
-    str, str
-]  # a job's key, and the id of a request that has ended, or "" for all
+_Hold: TypeAlias = tuple[str, str]  # a job's key, and the id of a request that has ended, or "" for all
 
 
 class Request(msgspec.Struct, eq=False, gc=False):

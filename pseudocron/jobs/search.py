@@ -195,12 +195,15 @@ def history(
 
 
 def _text_matcher(text: str) -> Callable[[Job], bool]:
-    """Looks in the id, name, unique key, error and args as they are shown, whatever the case."""
+    """Looks in the id, name, unique key, error and args as they are shown, whatever the case.
+
+    In the meta it finds only a whole value, such as a request's id or a Celery task's.
+    """
     needle = text.lower()
     # Args are stored as JSON with no spaces. The text may come from a value, or from JSON as it is shown.
     escaped = json.dumps(needle, ensure_ascii=False)[1:-1]
     in_args = [_loosely(form) for form in dict.fromkeys([needle, escaped])]
-    in_error = in_args[0]
+    in_error, whole_value = in_args[0], f':"{escaped}"'
 
     def matches(job: Job) -> bool:
         data = job.data
@@ -213,6 +216,7 @@ def _text_matcher(text: str) -> Callable[[Job], bool]:
             needle in name.lower()
             or (data.error and in_error(data.error.lower()))
             or needle in data.unique.lower()
+            or (data.meta and whole_value in data.meta.lower())
             or (len(needle) >= _SHORTEST_ID_PART and needle in job.id)
         )
 

@@ -150,6 +150,8 @@ class Runner:
         held = list(self._dispatcher.completer.held) if self._dispatcher else []
         interruptions = max((claim.data.interruptions for claim in held), default=0)
         grace = min(FIRST_GRACE * 3 ** min(interruptions, 5), LONGEST_GRACE)
+        if any(claim.attempt and claim.data.at_most_once for claim in held):
+            grace = LONGEST_GRACE  # it has no next attempt, and would wait for a person
         if self._pid == os.getpid():
             self.stop(grace)
             self._idle.wait(grace + 3)

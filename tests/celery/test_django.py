@@ -38,10 +38,10 @@ def site(project):
 
 TRANSACTIONS = """
     from contextlib import suppress
-    from celery import chord
+    from celery import chord, exceptions, group
     from django.core.management import call_command
     from django.db import transaction
-    from django_celery_results.models import TaskResult
+    from django_celery_results.models import GroupResult, TaskResult
     from pseudocron import find_jobs, run_due
     from shop.jobs import count
     from shop.models import Order
@@ -56,7 +56,13 @@ TRANSACTIONS = """
         count.delay_on_commit("on commit")
         count.delay("revoked").revoke()
         Order.objects.create()
+        try:
+            result.get(timeout=30)
+        except exceptions.TimeoutError as error:
+            assert "only after the commit" in str(error)
     run_due()
+    group(count.s()).freeze().save()
+    assert GroupResult.objects.count() == 1
     assert result.get(timeout=0) == 1
     assert TaskResult.objects.get(task_id=result.id).status == "SUCCESS"
 """

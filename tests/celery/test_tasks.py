@@ -111,6 +111,29 @@ def test_a_secret_is_masked_in_all_that_is_shown(jobs, define, serializer, call)
     assert "hunter2" not in shown and "gAS" not in shown
 
 
+def test_args_that_the_sender_describes_stay_hidden_through_a_retry(jobs, app):
+    @app.task(bind=True)
+    def login(self, words):
+        return words if self.request.retries else self.retry(countdown=1)
+
+    result = login.apply_async(("hunter2",), argsrepr="(<hidden>)")
+    [job] = find_jobs(text=result.id)
+    for _ in range(2):
+        shown = masked_json([job.refresh().args, job.meta])
+        assert "<hidden>" in shown and "hunter2" not in shown
+        jobs.drain()
+    jobs.advance(1)
+    assert result.get(timeout=0) == "hunter2"
+
+
+def test_an_extended_result_describes_args_that_it_cannot_hold(jobs, app, define):
+    app.conf.update(result_extended=True, task_track_started=True, accept_content=["json", "pickle"])
+    size = define("size", lambda items: len(items), serializer="pickle")
+    plain, other = size.delay([1]), size.delay(range(3))
+    jobs.drain()
+    assert [(one.get(timeout=0), one.args) for one in (plain, other)] == [(1, [[1]]), (3, "(range(0, 3),)")]
+
+
 def test_positional_args_are_stored_by_name_and_arrive_by_position(jobs, define):
     echo = define("echo", lambda self, a, b=0, *more: [self.request.args, self.request.kwargs], bind=True)
     results = [echo.delay(1), echo.delay(1, b=2), echo.delay(1, 2, 3)]
@@ -365,11 +388,12 @@ def test_a_store_that_is_down_raises_what_a_broker_would(jobs, local_cron, add, 
 
 def test_what_cannot_be_done_is_refused_or_logged(jobs, app, define, add, said, connect):
     connect(signals.worker_ready, lambda **_: None)
-    app.conf.task_send_sent_event = True
+    app.conf.update(task_send_sent_event=True, worker_concurrency=1)
     task(name="taken")(lambda: None)
     define("taken", lambda: None)
     add.delay(1, 2)
     assert all(words in said() for words in ("worker_ready", "events are dropped", "Another task has"))
+    assert "worker_concurrency has no effect" in said()
     for call in (
         lambda: app.control.broadcast("shutdown"),
         lambda: app.control.rate_limit("add", "1/s"),

@@ -9,11 +9,25 @@ ADMIN = """
         "django.contrib.auth.middleware.AuthenticationMiddleware",
         "django.contrib.auth.middleware.LoginRequiredMiddleware",
         "django.contrib.messages.middleware.MessageMiddleware",
+        "mysite.settings.Resolving",
     ]
     TEMPLATES = [{"BACKEND": "django.template.backends.django.DjangoTemplates", "APP_DIRS": True, "OPTIONS": {
         "context_processors": ["django.contrib.auth.context_processors.auth"],
     }}]
     STATIC_URL = "/static/"
+
+    class Resolving:
+        def __init__(self, get_response):
+            self.get_response = get_response
+
+        def __call__(self, request):
+            return self.get_response(request)
+
+        def process_view(self, request, *_):
+            from django.urls import resolve
+
+            resolve(request.path_info)
+
     PSEUDOCRON = {"trigger": "off"}
 """
 

@@ -20,6 +20,23 @@ PREPARE = """
 """
 
 
+def test_a_published_task_is_sent_only_at_the_commit(site):
+    site.configure("PSEUDOCRON = {'broker': 'amqp://127.0.0.1:1'}")
+    site.script(f"""{PREPARE}
+        from pseudocron import publish_task
+
+        sent = []
+        context.current_runtime().process.publisher.publish = lambda body, name: sent.append(name)
+        with transaction.atomic():
+            publish_task("shop.ship", {{"order_id": 1}}, message_id="kept")
+            with pytest.raises(ZeroDivisionError), transaction.atomic():
+                publish_task("shop.ship", {{"order_id": 2}}, message_id="undone")
+                1 / 0
+            assert sent == []
+        assert sent == ["kept"]
+    """)
+
+
 def test_a_job_follows_the_transaction_and_its_savepoints(site, database):
     site.script(f"""{PREPARE}
         with transaction.atomic():

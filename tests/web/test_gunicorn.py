@@ -140,6 +140,17 @@ def test_a_long_job_finishes_although_workers_are_recycled(queue, project):
     assert "Autorestarting worker" in server.output
 
 
+def test_a_job_that_runs_at_most_once_is_given_time_to_end_at_a_shutdown(queue, project):
+    project.write("web.py", WEB + "from pseudocron.runner import runner\nrunner.FIRST_GRACE = 0.01")
+    job = queue.add_task_to_queue("slow", 1.2, max_attempts=1)
+    server = project.gunicorn()
+    server.request()
+    wait_for(project.notes)
+    server.send_signal(signal.SIGTERM)
+    server.wait(30)
+    assert job.refresh().state == "done"
+
+
 def test_the_timer_passes_to_the_next_worker_with_no_visit(queue, project):
     first = queue.add_task_to_queue("note", "first")
     server = project.gunicorn("--preload")

@@ -352,7 +352,7 @@ class _SmallWrite:
 
 
 def _lock_timeout() -> str:
-    return f"{(lock_wait.get() or LOCK_SECONDS) * 1000:.0f}ms"
+    return f"{seconds * 1000:.0f}ms" if (seconds := lock_wait.get()) else SETTINGS["lock_timeout"]
 
 
 def _enable_row_security(cursor: Cursor, table: str) -> None:

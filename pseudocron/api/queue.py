@@ -95,7 +95,7 @@ def add(
     hook = hook_of(name)
     if registry.aliases:
         hook = registry.aliases.get(hook, hook)
-    handler = registry.handlers.get(hook) or registry.discover(hook)
+    handler = registry.get(hook)
     policy = handler.policy if handler else DEFAULT
     data = enqueue.new_job(hook, policy, runtime.now())
     data.context = runtime.callers_context()

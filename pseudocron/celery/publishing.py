@@ -80,7 +80,7 @@ def _job_name(runtime: Runtime, headers: dict[str, Any]) -> str:
     name: str = headers["task"]
     if not any(headers.get("timelimit") or ()) or runtime.testing or runtime.clock:  # a test isolates nothing
         return name
-    handler = registry.handlers.get(hook_of(name)) or registry.discover(hook_of(name))
+    handler = registry.get(hook_of(name))
     return name if handler and handler.policy.isolate else name + LIMITED
 
 

@@ -86,7 +86,8 @@ class Releaser:
     def add(self, jobs: Iterable[Record], queued: JobData) -> None:
         """Release these stored jobs at the end of the caller's request. With none, do so now."""
         if not (request := serving.get()):
-            self._release_soon(jobs, *queued.requests or ())
+            request_id = next(iter(queued.requests or ()), "")  # a new job waits for at most one
+            self._release_soon(jobs, request_id)
             return
         with self._lock:
             self._waiting.setdefault(request, {}).update((job.key, job) for job in jobs)

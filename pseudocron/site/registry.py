@@ -244,9 +244,13 @@ class Registry:
             source(hook)
         return self.handlers.get(hook)
 
+    def get(self, hook: str) -> Handler | None:
+        """The hook's handler. The sources are asked only if it has none yet."""
+        return self.handlers.get(hook) or self.discover(hook)
+
     def find(self, hook: str) -> Handler | None:
         """The handler for a stored job, which may have to be imported first."""
-        return self.handlers.get(hook) or self.discover(hook) or self.naming.import_handler(hook)
+        return self.get(hook) or self.naming.import_handler(hook)
 
     def add(
         self,

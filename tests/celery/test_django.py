@@ -38,6 +38,7 @@ def site(project):
 
 TRANSACTIONS = """
     from contextlib import suppress
+    import pytest
     from celery import chord, exceptions, group
     from django.core.management import call_command
     from django.db import transaction
@@ -56,10 +57,8 @@ TRANSACTIONS = """
         count.delay_on_commit("on commit")
         count.delay("revoked").revoke()
         Order.objects.create()
-        try:
+        with pytest.raises(exceptions.TimeoutError, match="only after the commit"):
             result.get(timeout=30)
-        except exceptions.TimeoutError as error:
-            assert "only after the commit" in str(error)
     run_due()
     group(count.s()).freeze().save()
     assert GroupResult.objects.count() == 1

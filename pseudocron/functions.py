@@ -12,6 +12,7 @@ from pseudocron.attempt.current import current_job as current_job
 from pseudocron.cron import PseudoCron as PseudoCron
 from pseudocron.jobs.attachments import LogLine as LogLine
 from pseudocron.jobs.job import Attempt as Attempt
+from pseudocron.jobs.job import ChildFailed as ChildFailed
 from pseudocron.jobs.job import Job as Job
 from pseudocron.log import JobFields as JobFields
 from pseudocron.methods import CurrentInstance as _CurrentInstance
@@ -32,6 +33,7 @@ from pseudocron.model.errors import SettingsError as SettingsError
 from pseudocron.model.errors import StoreError as StoreError
 from pseudocron.model.errors import UnknownHook as UnknownHook
 from pseudocron.model.errors import WrongState as WrongState
+from pseudocron.model.limit import Limit as Limit
 from pseudocron.recurrence import crontab as crontab
 from pseudocron.schedules.events import Event as Event
 from pseudocron.site.actions import add_action as add_action

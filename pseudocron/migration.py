@@ -13,10 +13,10 @@ import msgspec
 
 from pseudocron.jobs import attachments, dependencies
 from pseudocron.jobs.changes import change_jobs
-from pseudocron.jobs.limits import Limit, limit_key
 from pseudocron.jobs.outcomes import read_or_fail
 from pseudocron.jobs.snapshot import Snapshot
 from pseudocron.jobs.transitions import Change, amend, move
+from pseudocron.jobs.usage import Usage, usage_key
 from pseudocron.model import lanes
 from pseudocron.model.job import JobData
 from pseudocron.model.record import Body, Record, digest, reader, to_body
@@ -177,9 +177,9 @@ def _move_limit(change: Change, key: str) -> None:
     change.delete(key)
     old = msgspec.json.decode(record.body)
     if starts := [(end, count) for end, count in old.get("starts", ()) if end > change.now]:
-        new_key = limit_key(old["hook"], "")
+        new_key = usage_key(old["hook"], "")
         if not change.get(new_key):
-            change.put(new_key, lanes.EXPIRING, starts[-1][0], to_body(Limit(old["hook"], "", starts=starts)))
+            change.put(new_key, lanes.EXPIRING, starts[-1][0], to_body(Usage(old["hook"], "", starts=starts)))
 
 
 def _pass_some(change: Change) -> bool:

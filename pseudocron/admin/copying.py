@@ -16,10 +16,10 @@ from itertools import islice
 import msgspec
 
 from pseudocron import migration
-from pseudocron.jobs import attachments, dependencies, status, steps, unique
+from pseudocron.jobs import attachments, dependencies, indexes, status, steps, unique
 from pseudocron.jobs.changes import change_jobs
 from pseudocron.jobs.outcomes import Outcome, finish
-from pseudocron.jobs.pruning import settle_dependencies
+from pseudocron.jobs.pruning import cancel_orphans, settle_dependencies, still_needed
 from pseudocron.jobs.snapshot import Snapshot, read_lease
 from pseudocron.jobs.transitions import Change, waiting_lane
 from pseudocron.model import lanes
@@ -49,6 +49,7 @@ _CHUNK_BYTES = 4_000_000
 # wait for, and runs before the schedules that must not overlap them.
 _COPY_ORDER = (
     lanes.PAUSED,
+    lanes.HOLDS,
     lanes.OPTIONS,
     lanes.EXPIRING,
     lanes.HELD,
@@ -72,11 +73,10 @@ class _JobCopies:
 
     def __init__(self, source: Runtime, records: list[Record], was_copied: Callable[[str], bool]) -> None:
         store, self._was_copied = source.store, was_copied
-        # A job that is done or cancelled is history, unless a dependant still needs it.
+        # A job that is done or cancelled is history, unless another still needs it.
         jobs = list(zip(records, map(_job_data, records), strict=True))
-        history = {record.key for record in records if record.lane.startswith((lanes.DONE, lanes.CANCELLED))}
-        parents = [record.key for record, data in jobs if data.dependants and record.key in history]
-        history -= dependencies.still_needed(Transaction(store), parents)
+        ended = [job for job in jobs if job[0].lane.startswith((lanes.DONE, lanes.CANCELLED))]
+        history = {record.key for record, _ in ended} - still_needed(Transaction(store), ended)
         self._jobs = [(record, data) for record, data in jobs if record.key not in history]
         self.records = [record for record, _ in self._jobs]
         keys = [key for record, data in self._jobs for key in _own_keys(record, data)]
@@ -107,8 +107,7 @@ class _JobCopies:
             lane = waiting_lane(data, record.at, target.now) if blocked else record.lane
             record = Record(record.key, lane, record.at, to_body(data), record.payload)
         belongings = filter(None, map(self._source.get, _own_keys(record, data)))
-        for one in (record, *belongings, *self._in_own_lanes[record.key]):
-            target.put(one.key, one.lane, one.at, one.body, one.payload)
+        target.put_all([record, *belongings, *self._in_own_lanes[record.key]])
         state = lanes.state_of(record.lane)
         if (
             data.unique
@@ -172,6 +171,7 @@ class Copy:
             source = self._source.store
         migration.finish(self._source)
         settle_dependencies(self._source)
+        cancel_orphans(self._source)
         self._lanes = [list(source.lanes(prefix)) for prefix in _COPY_ORDER]
         return source.count([name for names in self._lanes for name in names], 2**31)
 
@@ -276,9 +276,7 @@ def _job_data(record: Record) -> JobData:
 
 
 def _own_keys(record: Record, data: JobData) -> list[str]:
-    keys = attempt_keys(record.key, data) + decision_keys(record.key, data)
-    if data.unique:
-        keys.append(unique.tag_key(record.key))
+    keys = attempt_keys(record.key, data) + decision_keys(record.key, data) + indexes.keys(record.key, data)
     return (
         keys
         + attachments.log_keys(record.key, data)

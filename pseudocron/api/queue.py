@@ -1,12 +1,14 @@
 """Adding tasks to the queue."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Unpack
+from functools import partial
+from typing import Unpack, cast
 
 from pseudocron.api import eager, sessions
 from pseudocron.args.values import decode, encode
+from pseudocron.attempt import maps
 from pseudocron.context import serving
 from pseudocron.integrations import tracing
 from pseudocron.jobs import enqueue
@@ -14,18 +16,19 @@ from pseudocron.jobs.job import Job
 from pseudocron.jobs.options import JobOptions, apply_options, encode_meta, hook_of, warn_unhandled
 from pseudocron.jobs.requests import follow_request
 from pseudocron.model.checks import Span, Time, check_name
-from pseudocron.model.errors import InvalidInput, SettingsError
-from pseudocron.model.job import JobData
+from pseudocron.model.errors import Fail, InvalidInput, SettingsError
+from pseudocron.model.job import ON_ABORT, JobData
 from pseudocron.model.policy import (
     DEFAULT,
     Policy,
 )
-from pseudocron.model.record import new_id
+from pseudocron.model.record import Record, new_id
 from pseudocron.runtime import Runtime
 from pseudocron.site.actions import apply_filters
 from pseudocron.site.registry import Function, registry
 
 META_FILTER = "job_meta"
+_NOT_FOR_CHILDREN = "unique", "after", "session", "on_commit"
 
 
 def _spell_out(function: Function) -> Function:
@@ -70,12 +73,49 @@ def stored_args(name: str, args: object) -> object:
 def add_many(runtime: Runtime, name: str, many_args: Iterable[object], options: JobOptions) -> list[Job]:
     if options.get("unique") is not None:
         raise InvalidInput("unique= names one job, so it cannot be used with many")
-    payloads: list[str] = []
+    return add(runtime, name, list(_encoded(many_args)), options)
+
+
+def _encoded(many_args: Iterable[object]) -> Iterator[str]:
+    place = 0
     try:
-        payloads.extend(map(encode, many_args))
+        for args in many_args:
+            yield encode(args)
+            place += 1
     except InvalidInput as error:
-        raise InvalidInput(f"many_args[{len(payloads)}]: {error}") from None
-    return add(runtime, name, payloads, options)
+        raise InvalidInput(f"many_args[{place}]: {error}") from None
+
+
+def as_children(name: str, many_args: Iterable[object], options: JobOptions) -> maps.Work:
+    if refused := [option for option in _NOT_FOR_CHILDREN if options.get(option) is not None]:
+        raise InvalidInput(f"A child cannot have {refused[0]}=, since its parent decides when it is queued")
+    payloads, characters = [], 0
+    for payload in _encoded(many_args):
+        payloads.append(payload)
+        maps.check_size(len(payloads), characters := characters + len(payload))
+    return maps.Work(payloads, partial(_draft_children, name, payloads, options))
+
+
+def _draft_children(
+    name: str, payloads: list[str], options: JobOptions, parent: Job
+) -> tuple[JobData, list[Record]]:
+    drafted = []
+
+    def draft(data: JobData, payloads: Sequence[str]) -> list[Record]:
+        data.parent = parent.record.key
+        drafts = enqueue.draft(data, payloads)
+        enqueue.sort_by_key(data, drafts, registry.policy(data.hook))
+        drafted.append((data, drafts))
+        return []
+
+    meta = {key: value for key, value in parent.meta.items() if key != ON_ABORT}
+    tags = [*parent.tags, *(options.get("tags") or ())]
+    inherited = JobOptions(meta={**meta, **(options.get("meta") or {})}, tags=tags)
+    try:
+        add(cast(Runtime, parent.site), name, payloads, options | inherited, draft)
+    except InvalidInput as error:
+        raise Fail(f"map: {error}") from error
+    return drafted[0]
 
 
 def check_many(many_args: object) -> Iterable[object]:
@@ -93,10 +133,8 @@ def add(
 ) -> list[Job]:
     """`draft` makes the records to store. It may keep them, to store them later, and give none."""
     hook = hook_of(name)
-    if registry.aliases:
-        hook = registry.aliases.get(hook, hook)
     handler = registry.get(hook)
-    policy = handler.policy if handler else DEFAULT
+    hook, policy = (handler.hook, handler.policy) if handler else (hook, DEFAULT)
     data = enqueue.new_job(hook, policy, runtime.now())
     data.context = runtime.callers_context()
     parents = apply_options(data, options) if options else []
@@ -140,8 +178,8 @@ def _store(
     drafts = draft(data, payloads)
     if payloads and not drafts:
         return []
-    if len(drafts) > 1 and (policy.concurrency_key or policy.rate_key):
-        enqueue.block_behind_first(data, drafts, policy)
+    if policy.limits or policy.fair_key:
+        enqueue.sort_by_key(data, drafts, policy)
     if options and options.get("session") is not None:
         return sessions.insert_within(runtime, options["session"], data, drafts, parents)
     if options and options.get("on_commit") is not None:

@@ -15,6 +15,7 @@ from pseudocron.api.async_sessions import enqueue_in_thread
 from pseudocron.args.arguments import Arguments
 from pseudocron.args.signatures import Signature
 from pseudocron.args.values import as_dict, encode
+from pseudocron.attempt.maps import Work
 from pseudocron.context import current_runtime, in_transactions_thread
 from pseudocron.jobs.job import Job
 from pseudocron.jobs.options import JobOptions, apply_options, hook_of, warn_unhandled
@@ -164,6 +165,9 @@ class Task(Generic[Params, Returned]):
     aschedule = twin(schedule, in_transactions_thread)
     aunschedule = twin(unschedule, in_transactions_thread)
 
+    def _as_children(self, many_kwargs: Iterable[Mapping[str, Any]]) -> Work:
+        return queue.as_children(self.name, map(self._checked, queue.check_many(many_kwargs)), self._options)
+
     def _with(self, session: Any) -> "Task[Params, Returned]":
         return self.using(**session) if session else self
 
@@ -189,9 +193,9 @@ def task(*, name: str | None = None, **options: Unpack[TaskOptions]) -> _Decorat
 def task(function: Any = None, /, *, name: str | None = None, **options: Unpack[TaskOptions]) -> Any:
     """Make a function a task, as `@task` or `@task(max_attempts=3)`. It may be `async def`.
 
-    Jobs are stored under `name`, by default the function's, so keep that name while they wait. A job fills
-    parameters with FastAPI's `Depends` as a route does. Raises `InvalidInput` for a bad option, an unbound
-    method, a dependency that needs a request, or a name that another task has.
+    Jobs are stored under `name`, by default the function's, so list it in `aliases` if you rename the task.
+    A job fills parameters with FastAPI's `Depends` as a route does. Raises `InvalidInput` for a bad option,
+    an unbound method, a dependency that needs a request, or a name that another task has.
     """
     check_policy(options)
     if function is None:
@@ -201,10 +205,6 @@ def task(function: Any = None, /, *, name: str | None = None, **options: Unpack[
         raise InvalidInput('task decorates a function; give a name as @task(name="...")')
     name = registry.naming.name_task(function) if name is None else name
     hook, arguments = hook_of(name), Arguments(function, name)
-    if isinstance(key := options.get("concurrency_key"), str):
-        options["concurrency_key"] = arguments.reader("concurrency_key", key)
-    if isinstance(key := options.get("rate_key"), str):
-        options["rate_key"] = arguments.reader("rate_key", key)
 
     @functools.wraps(function)
     def callback(args: object) -> Any:

@@ -11,6 +11,7 @@ from pseudocron.args.signatures import Signature
 from pseudocron.args.values import as_dict
 from pseudocron.model.checks import nearest
 from pseudocron.model.errors import Fail, InvalidInput
+from pseudocron.model.limit import FromArgs
 
 POSITIONAL = "*args"  # the stored key for arguments whose names cannot be known
 
@@ -82,8 +83,16 @@ class Arguments(Signature):
             raise
         return convert_result(self._dump_result, result) if self.result.converts else result
 
-    def reader(self, option: str, name: str) -> str | Callable[[dict[str, Any]], object]:
-        """A limit's key for this argument. Stored args leave out defaults, so it supplies them."""
+    def _bind_stored(self, args: Sequence[Any]) -> None:
+        if len(args) > 1 or not (args and isinstance(args[0], dict)):
+            raise TypeError("it takes a dict of keyword arguments")
+        self._signature.bind(**args[0])
+
+    def reader(self, option: str, given: FromArgs) -> FromArgs:
+        return super().reader(option, given if callable(given) else self._argument(option, given))
+
+    def _argument(self, option: str, name: str) -> FromArgs:
+        """Stored args leave out defaults, so for an argument that has one this is a function."""
         parameters = self._signature.parameters
         if name in self._known - self._required:
             return lambda args: args.get(name, parameters[name].default)

@@ -20,6 +20,7 @@ from pseudocron.args.converters import ANY, Converter, Mismatch, Plain
 from pseudocron.args.results import convert_result, result_converter
 from pseudocron.args.values import Unstorable, decode, encode
 from pseudocron.model.errors import Fail, InvalidInput
+from pseudocron.model.limit import FromArgs
 from pseudocron.util.coroutines import call_to_end
 
 
@@ -152,6 +153,18 @@ class Signature:
             raise
         return convert_result(self._dump_result, result) if self.result.converts else result
 
+    def check(self, *args: Any) -> None:
+        """Raise `Fail`, as `run` would, if these stored args do not fit. The handler is not called."""
+        try:
+            self._load(args)
+            if not self._decorated:
+                self._bind_stored(args)
+        except (Mismatch, TypeError) as error:
+            raise self._misfit(error) from None
+
+    def _bind_stored(self, args: Sequence[Any]) -> None:
+        self._signature.bind(*args)
+
     def _dump_result(self, result: Any) -> Any:
         """The work is done by now, so a result that does not fit is kept as it is, if it can be."""
         try:
@@ -179,7 +192,11 @@ class Signature:
         if name == source.__qualname__:  # or else it is a decorator's own error
             raise self._misfit(f"it {reason}" if reason.startswith(("takes", "got")) else reason) from None
 
-    def limit_key(self, key: Callable[..., object]) -> Callable[..., object]:
+    def reader(self, option: str, given: FromArgs) -> FromArgs:
+        """What reads a key or a cost from a job's stored args, as `option` has named it."""
+        return self._typed(given) if callable(given) else given
+
+    def _typed(self, key: Callable[..., object]) -> Callable[..., object]:
         """`key`, given the args as the handler gets them, with an answer that is alike in every process."""
 
         @wraps(key)

@@ -53,7 +53,7 @@ class Surroundings:
 
     @cached_property
     def _handler(self) -> Callable[..., Any]:
-        callbacks = registry.callbacks(registry.aliases.get(self._hook, self._hook))
+        callbacks = registry.callbacks(registry.own_hook(self._hook))
         return next((one.function for one in callbacks if one.label == self._label), print)
 
     @cached_property

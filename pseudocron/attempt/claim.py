@@ -1,7 +1,7 @@
 """What a runner and an attempt share: the claim, the attempt in progress, and what it may ask for."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
@@ -14,6 +14,7 @@ from pseudocron.jobs.attachments import LogBuffer
 from pseudocron.jobs.job import Job
 from pseudocron.jobs.outcomes import Outcome
 from pseudocron.jobs.transitions import Change, ExtraWrite
+from pseudocron.jobs.usage import Need
 from pseudocron.model.errors import Fail, Interrupted, JobCancelled, JobStopped, JobTimedOut, LeaseLost
 from pseudocron.model.job import JobData, OutcomeKind, Progress, job_id, read_job
 from pseudocron.model.policy import Policy
@@ -46,7 +47,8 @@ class Claim(msgspec.Struct, eq=False):
     read_at: float  # when, by time.monotonic, `record` was last known to be current
     clock_offset: int  # the site's time less time.monotonic, so that an attempt never asks the store
     event: Record | None = None  # the event whose tick made this job
-    refusal: Fail | None = None  # its args give no key for a limit, so the attempt fails with this
+    needs: Sequence[Need] = ()  # what it takes of its limits
+    refusal: Fail | None = None  # it can never start under one of those, so the attempt fails with this
     on_loop: bool = False  # it runs as a task of an event loop, and takes no thread
     stop: JobStopped | None = None  # raised in the job at its next check
     cancelled_at: float = 0.0  # by time.monotonic
@@ -143,6 +145,9 @@ class Holder(Protocol):
 
     def sync_soon(self) -> None:
         """Have the job's progress written and its record read, without waiting for either."""
+
+    def hold(self, limit: str, until: int) -> None:
+        """Start none of the jobs under the limit of this name that are claimed already."""
 
     def begin_wait(self, claim: Claim, job: Job, forever: bool) -> None:
         """See that `job` gets to run although the claimed one, which waits for it, keeps its thread."""

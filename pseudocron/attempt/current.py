@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from datetime import datetime
 from functools import cached_property
 from typing import Any, ParamSpec, TypeVar, cast, overload
@@ -13,16 +13,20 @@ import msgspec
 
 from pseudocron.args.values import decode
 from pseudocron.attempt.claim import RunningAttempt
+from pseudocron.attempt.maps import Map, Mappable, Work
 from pseudocron.attempt.steps import Steps, steps_of
 from pseudocron.context import running
 from pseudocron.jobs.attachments import LogBuffer
 from pseudocron.jobs.job import Job, Progress
 from pseudocron.model.checks import Span, check_name, to_datetime, to_span
-from pseudocron.model.errors import InvalidInput, NotInJob
+from pseudocron.model.errors import Fail, InvalidInput, NotInJob
 from pseudocron.model.job import storable
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
+Many = Iterable[Mapping[str, Any]]
+
+_MOST_MESSAGES = 20  # that one wait may name
 
 
 class JobLogHandler(logging.Handler):
@@ -54,7 +58,7 @@ class _OwnLogHandler(logging.Handler):
 def _add_to_log(handler: logging.Handler, attempt: RunningAttempt, record: logging.LogRecord) -> None:
     try:
         attempt.log = attempt.log or LogBuffer()
-        attempt.log.add(record.created, record.levelname, record.name, handler.format(record))
+        attempt.log.add(attempt.now(), record.levelname, record.name, handler.format(record))
     except Exception:
         handler.handleError(record)
 
@@ -150,6 +154,34 @@ class CurrentJob(Job[Any]):
         name = check_name(name, "a step's name")
         return await self._steps.take_async(name, function, args, kwargs)
 
+    @overload
+    def map(
+        self, name: str, task: Mappable[Coroutine[Any, Any, Result]], many_kwargs: Many
+    ) -> list[Result]: ...
+    @overload
+    def map(self, name: str, task: Mappable[Result], many_kwargs: Many) -> list[Result]: ...
+    def map(self, name: str, task: Mappable[Any], many_kwargs: Many) -> list[Any]:
+        """Queue a child of `task` for each mapping of keyword arguments. Returns their results in order.
+
+        Each child is queued exactly once. Until all have ended, the job gives up its thread as in `sleep`.
+        Raises `ChildFailed` if any failed or was cancelled. `task` may carry `using(...)`.
+        """
+        with self._steps.only_wait(_caller()):
+            return self._map(name, _work(task, many_kwargs))
+
+    @overload
+    async def amap(
+        self, name: str, task: Mappable[Coroutine[Any, Any, Result]], many_kwargs: Many
+    ) -> list[Result]: ...
+    @overload
+    async def amap(self, name: str, task: Mappable[Result], many_kwargs: Many) -> list[Result]: ...
+    async def amap(self, name: str, task: Mappable[Any], many_kwargs: Many) -> list[Any]:
+        """`map` for an async job."""
+        return await self._wait_off_loop(self._map, name, _work(task, many_kwargs))
+
+    def _map(self, name: str, work: Work) -> list[Any]:
+        return Map(self._attempt, self, check_name(name, "a map's name", 150)).run(work)
+
     def sleep(self, name: str, span: Span) -> None:
         """Give up the thread for `span` (seconds or a timedelta), at no cost in attempts.
 
@@ -164,7 +196,12 @@ class CurrentJob(Job[Any]):
         Raises `TimeoutError` after `timeout` (seconds or a timedelta). By default it waits for ever.
         """
         with self._steps.only_wait(_caller()):
-            return self._wait_for(name, timeout)
+            return self._wait_for((name,), timeout)[1]
+
+    def wait_for_any(self, *names: str, timeout: Span | None = None) -> tuple[str, Any]:
+        """`wait_for` the first of several messages. Returns its name and value, and keeps the others."""
+        with self._steps.only_wait(_caller()):
+            return self._wait_for(names, timeout)
 
     async def asleep(self, name: str, span: Span) -> None:
         """`sleep` for an async job. A job can be in only one sleep or wait at a time."""
@@ -172,19 +209,35 @@ class CurrentJob(Job[Any]):
 
     async def await_for(self, name: str, timeout: Span | None = None) -> Any:
         """`wait_for` for an async job. A job can be in only one sleep or wait at a time."""
-        return await self._wait_off_loop(self._wait_for, name, timeout)
+        return (await self.await_for_any(name, timeout=timeout))[1]
+
+    async def await_for_any(self, *names: str, timeout: Span | None = None) -> tuple[str, Any]:
+        """`wait_for_any` for an async job."""
+        return await self._wait_off_loop(self._wait_for, names, timeout)
 
     def _sleep(self, name: str, span: Span) -> None:
         self._steps.sleep(check_name(name, "a sleep's name", 150), to_span(span, "span"))
 
-    def _wait_for(self, name: str, timeout: Span | None) -> Any:
-        limit = None if timeout is None else to_span(timeout, "timeout")
-        return self._steps.wait_for(check_name(name, "a message's name", 150), limit)
+    def _wait_for(self, names: tuple[str, ...], timeout: Span | None) -> tuple[str, Any]:
+        if not 1 <= len(names) <= _MOST_MESSAGES:
+            raise InvalidInput(f"wait_for_any takes from 1 to {_MOST_MESSAGES} names")
+        checked = tuple(dict.fromkeys(check_name(name, "a message's name", 150) for name in names))
+        return self._steps.wait_for(checked, None if timeout is None else to_span(timeout, "timeout"))
 
-    async def _wait_off_loop(self, wait: Callable[..., Any], *args: object) -> Any:
+    async def _wait_off_loop(self, wait: Callable[..., Result], *args: object) -> Result:
         with self._steps.only_wait(_caller()):
             await asyncio.sleep(0)  # a second wait is then refused even if this one would end at once
             return await self._attempt.off_loop(wait, *args)
+
+
+def _work(task: Mappable[Any], many_kwargs: Many) -> Work:
+    """Another attempt would be refused in the same way, so a refusal fails the job."""
+    if not hasattr(task, "_as_children"):
+        raise Fail(f"map takes a function that @task has decorated, not {type(task).__name__}")
+    try:
+        return task._as_children(many_kwargs)
+    except InvalidInput as error:
+        raise Fail(f"map: {error}") from error
 
 
 def _caller() -> object:

@@ -16,11 +16,12 @@ from pseudocron.attempt.steps import Steps
 from pseudocron.context import running
 from pseudocron.jobs.limits import mark_start
 from pseudocron.jobs.outcomes import Outcome, allowed_attempts, cut_off, may_run_at
-from pseudocron.model.checks import to_span
+from pseudocron.model.checks import nearest, to_span
 from pseudocron.model.errors import (
     STEERING,
     Fail,
     Interrupted,
+    InvalidInput,
     JobCancelled,
     JobTimedOut,
     LeaseLost,
@@ -36,6 +37,7 @@ from pseudocron.model.errors import (
 from pseudocron.model.job import storable
 from pseudocron.model.policy import CustomBackoff, Policy, default_backoff
 from pseudocron.model.record import SECOND
+from pseudocron.site.registry import registry
 
 
 def perform(attempt: RunningAttempt) -> Outcome | None:
@@ -118,6 +120,26 @@ def _keep_result(attempt: RunningAttempt, outcome: Outcome) -> None:
 
 
 def _outcome_of_error(attempt: RunningAttempt, error: BaseException) -> Outcome:
+    if isinstance(error, Retry) and error.hold:
+        return _outcome_with_hold(attempt, error, error.hold)
+    return _outcome_by_kind(attempt, error)
+
+
+def _outcome_with_hold(attempt: RunningAttempt, error: Retry, name: str) -> Outcome:
+    """The hold stands even if this job has used up its retries."""
+    if name not in (known := {limit.name for _, limit in registry.limits()}):
+        unknown = InvalidInput(
+            f"Retry's hold names {name!r}, and no task has that limit.{nearest(name, known)}"
+        )
+        return _outcome_by_kind(attempt, unknown.with_traceback(error.__traceback__))
+    outcome = _outcome_by_kind(attempt, error)
+    wait = _wait_before_retry(attempt, error.after) if outcome.wait is None else outcome.wait
+    outcome.hold = name, attempt.now() + wait
+    attempt.holder.hold(*outcome.hold)
+    return outcome
+
+
+def _outcome_by_kind(attempt: RunningAttempt, error: BaseException) -> Outcome:
     text = failures.summary(error)
     summary = storable(text.strip(), 2000)
     if isinstance(error, STEERING):

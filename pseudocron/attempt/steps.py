@@ -8,7 +8,7 @@ import inspect
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
@@ -18,7 +18,7 @@ from pseudocron.args.converters import Converter
 from pseudocron.args.results import result_converter
 from pseudocron.attempt.calls import NO_CALL, Call, Surroundings, describe
 from pseudocron.attempt.claim import Edit, RunningAttempt
-from pseudocron.attempt.failures import is_clean_exit
+from pseudocron.attempt.failures import causes, is_clean_exit
 from pseudocron.attempt.order import StoredOrder
 from pseudocron.attempt.replay import Replay, Use
 from pseudocron.attempt.stored_errors import Rebuilder, raise_missing
@@ -27,7 +27,7 @@ from pseudocron.jobs import steps
 from pseudocron.jobs.job import decode_step_result, encode_step_result
 from pseudocron.jobs.outcomes import Outcome
 from pseudocron.jobs.steps import NO_MESSAGE, StepData
-from pseudocron.jobs.transitions import Change
+from pseudocron.jobs.transitions import Change, ExtraWrite
 from pseudocron.model.errors import (
     Fail,
     InvalidInput,
@@ -42,7 +42,7 @@ from pseudocron.model.errors import (
     leaves,
 )
 from pseudocron.model.job import JobData, Wait
-from pseudocron.model.record import FOREVER
+from pseudocron.model.record import FOREVER, Record
 from pseudocron.site.registry import registry
 
 Result = TypeVar("Result")
@@ -73,8 +73,7 @@ class Steps:
     def __init__(self, attempt: RunningAttempt) -> None:
         self._attempt, self._claim = attempt, attempt.claim
         self._has_stored = attempt.claim.data.steps > 0
-        hook = attempt.claim.data.hook
-        self._labels = [one.label for one in registry.callbacks(registry.aliases.get(hook, hook))]
+        self._labels = [one.label for one in registry.callbacks(registry.own_hook(attempt.claim.data.hook))]
         self._replay: Replay | None = None
         self._loading = threading.Lock()
         self._unread: dict[str, int] = {}  # the sizes of stored results by key, in the order of finishing
@@ -91,6 +90,9 @@ class Steps:
         self._waiter: object = None  # the task or thread that is in a sleep or a wait
         self._wait: Wait | None = None
         self._messages_seen = 0
+        self._with_wait: ExtraWrite | None = None  # stored in the write that suspends the job
+        self._new_children: Sequence[Record] = ()
+        self._if_uncaught: list[tuple[BaseException, Use, ExtraWrite]] = []
 
     # What `CurrentJob` calls.
 
@@ -104,7 +106,7 @@ class Steps:
             return (
                 self._replay_async(use, converter) if use.step.awaited else self._give_stored(use, converter)
             )
-        self._refuse_open_transaction(use, "was not started")
+        self.refuse_open_transaction(use, "was not started")
         self._before_work()
         self._under_way += 1
         # A thread that the job starts has no context, so the function would not know its job.
@@ -121,7 +123,7 @@ class Steps:
             self._under_way -= 1
         if inspect.isawaitable(result):
             return self._run_async(use, converter, lambda: result)
-        self._refuse_open_transaction(use, "ran, but was not stored")
+        self.refuse_open_transaction(use, "ran, but was not stored")
         return self._keep(use, converter, result)
 
     def take_async(
@@ -134,26 +136,30 @@ class Steps:
         return self._start_async(use, converter, partial(function, *args, **kwargs))
 
     def sleep(self, name: str, span: int) -> None:
-        use = self._use(f"sleep {name}", NO_CALL)
+        use = self.use(f"sleep {name}", NO_CALL)
         if not use.key:
             self._suspend_until_over(Wait(name, self._attempt.site.now() + span))
-            self._store(use, "null", _end_wait)
+            self.store(use, "null", _end_wait)
 
-    def wait_for(self, name: str, timeout: int | None) -> Any:
-        use = self._use(f"wait for {name}", NO_CALL)
-        payload = self._stored_result(use.key) if use.key else self._receive(use, name, timeout)
+    def wait_for(self, names: tuple[str, ...], timeout: int | None) -> tuple[str, Any]:
+        """The name and value of the first message to come."""
+        until = FOREVER if timeout is None else self._attempt.site.now() + timeout
+        # Sorted, so that a deploy may list them in another order.
+        wait = Wait(" or ".join(sorted(names)), until, True, names if len(names) > 1 else ())
+        use = self.use(f"wait for {wait.name}", NO_CALL)
+        payload = self.stored_result(use.key) if use.key else self._receive(use, wait)
         if use.step.timed_out:
-            raise WaitTimedOut(f"{NO_MESSAGE} {name!r}")
-        return decode_step_result(self._attempt.site, use.step, payload)
+            raise WaitTimedOut(f"{NO_MESSAGE} {wait.name!r}")
+        return use.step.message or names[0], decode_step_result(self._attempt.site, use.step, payload)
 
     @contextmanager
     def only_wait(self, waiter: object) -> Iterator[None]:
         """A job stores one wait, so a second beside it would be ignored."""
         if self._waiter not in (None, waiter):
-            self._end_with(
+            self.end_with(
                 StepFailure(
-                    "A job cannot be in two sleeps or waits at once. Await one after the other, or send "
-                    "one message whose value says what has happened"
+                    "A job cannot be in two sleeps or waits at once. Await one after the other, or use "
+                    "await_for_any"
                 )
             )
         self._waiter = waiter
@@ -162,6 +168,19 @@ class Steps:
         finally:
             if not self._ending:
                 self._waiter = None
+
+    # What a map calls, beside the other methods that have no underscore.
+
+    def suspend(
+        self, wait: Wait, write: ExtraWrite | None = None, children: Sequence[Record] = ()
+    ) -> NoReturn:
+        self.raise_if_ending()  # a second wait may have been refused meanwhile
+        self._wait, self._with_wait, self._new_children = wait, write, children
+        self.end_with(Suspended(wait.words))
+
+    def if_uncaught(self, error: BaseException, use: Use, write: ExtraWrite) -> None:
+        """Store `write` with the outcome if this error ends the attempt, or leads to the one that does."""
+        self._if_uncaught.append((error, use, write))
 
     # What the chain and `perform` call.
 
@@ -173,7 +192,7 @@ class Steps:
             if self._replay is None:
                 key, found = self._claim.record.key, []
                 if self._has_stored:
-                    found = self._patiently(
+                    found = self.patiently(
                         partial(steps.stored, self._attempt.site.store, key, results=False)
                     )
                 stored = [(record.key, step) for record, step in found]
@@ -214,13 +233,20 @@ class Steps:
         outcome.suspension, outcome.messages_seen = self._wait, self._messages_seen
         if isinstance(error, StepUnmatched):
             outcome.unmatched_step = error.key
+        failed = bool(outcome.traceback) or outcome.kind == "retry"
+        if outcome.kind == "suspended" and self._with_wait:
+            outcome.extra, outcome.new_children = self._with_wait, self._new_children
+        for raised, use, write in self._if_uncaught if failed else ():
+            if any(raised is one for errors in causes(error) for one in errors):
+                outcome.extra, outcome.failed_step = write, use.step.name
         if (replay := self._replay) is None:
             return
         # An error that comes in a group is itself what made a TaskGroup cancel its steps.
         if outcome.kind == "review" and not isinstance(error, BaseExceptionGroup):
             replay.keep_cancellations()
         raisers = replay.raisers_of(error)
-        failed = bool(outcome.traceback) or outcome.kind == "retry"
+        if raisers:
+            outcome.failed_step = raisers[0].step.name  # of nested steps, the innermost
         if failed and not isinstance(error, StepFailure | WaitTimedOut | JobTimedOut):
             replay.forget(raisers or None)
         else:  # only a failure that the job did not catch, such as a NeedsReview from inside the step
@@ -236,9 +262,9 @@ class Steps:
         if label not in self._surroundings:
             self._surroundings[label] = Surroundings(self._claim.data.hook, label)
         call = describe(function, args, kwargs, self._surroundings[label], converter.converts)
-        return self._use(name, call), converter
+        return self.use(name, call), converter
 
-    def _use(self, name: str, call: Call) -> Use:
+    def use(self, name: str, call: Call) -> Use:
         attempt = self._attempt
         self._raise_if_over()
         replay = self.load()
@@ -252,7 +278,7 @@ class Steps:
         try:
             use = replay.use(attempt.callback, step, call)
         except JobStopped as refusal:
-            self._end_with(refusal)
+            self.end_with(refusal)
         if outer := _enclosing.get():
             key = use.key.removesuffix(steps.UNFINISHED) or steps.key_of(self._claim.record.key, use.step)
             outer.step.inner.append(key)
@@ -263,7 +289,7 @@ class Steps:
         if self._claim.outcome:
             raise LeaseLost("The attempt that this step belongs to has ended")
 
-    def _end_with(self, ending: JobStopped) -> NoReturn:
+    def end_with(self, ending: JobStopped) -> NoReturn:
         self._ending = ending
         raise ending from None
 
@@ -275,13 +301,13 @@ class Steps:
             use.lost_class = not has_own_class
             self.load().note_failure(use, error)
             raise error
-        return self._typed(use, converter, self._stored_result(use.key))
+        return self._typed(use, converter, self.stored_result(use.key))
 
     def _refuse_use(self, use: Use, lacking: str) -> NoReturn:
         """Something has used a part of a replayed error that was not stored."""
         if self._has_ended:  # so it is not the job, but a log handler or the receiver of a signal
             raise_missing(lacking)
-        self._end_with(_incomplete_error(use, lacking))
+        self.end_with(_incomplete_error(use, lacking))
 
     async def _replay_async(self, use: Use, converter: Converter) -> Any:
         if use.step.cancelled:
@@ -300,7 +326,7 @@ class Steps:
                 await loop.off_loop_uncancelled(self._read_results, use.key)
             return self._give_stored(use, converter)
 
-    def _stored_result(self, key: str) -> str:
+    def stored_result(self, key: str) -> str:
         if key not in self._results:
             self._read_results(key)
         if key not in self._results:
@@ -316,7 +342,7 @@ class Steps:
                     break
                 keys.add(key)
             if wanted in self._unread:
-                found = self._patiently(partial(self._attempt.site.store.get, list(keys)))
+                found = self.patiently(partial(self._attempt.site.store.get, list(keys)))
                 self._results.update((key, record.payload) for key, record in found.items())
                 for key in keys:
                     del self._unread[key]
@@ -330,13 +356,13 @@ class Steps:
             return converter.load(value)
         except Exception as error:
             reason = f"does not fit its function's return annotation: {error}"
-        self._end_with(StepFailure(f"The stored result of the step {use.step.name!r} {reason}"))
+        self.end_with(StepFailure(f"The stored result of the step {use.step.name!r} {reason}"))
 
     # Running.
 
-    def _refuse_open_transaction(self, use: Use, what: str) -> None:
+    def refuse_open_transaction(self, use: Use, what: str) -> None:
         if transaction := self._attempt.site.open_transaction():
-            self._end_with(
+            self.end_with(
                 StepFailure(
                     f"The step {use.step.name!r} {what}: the job has {transaction}. A rollback would "
                     "undo the step's work and leave it finished. Commit before a step, and at the end of "
@@ -350,14 +376,14 @@ class Steps:
         if failures := self.load().take_unsaved():
             self._checkpoint(failures)
         elif time.monotonic() > self._claim.read_at + _CURRENT:
-            self._patiently(partial(attempt.holder.refresh, self._claim))
+            self.patiently(partial(attempt.holder.refresh, self._claim))
         attempt.raise_if_stopped()
         if not self._under_way:
             attempt.stop_if_shutting_down()
 
     async def _start_async(self, use: Use, converter: Converter, start: Callable[[], Any]) -> Any:
         attempt = self._attempt
-        self._refuse_open_transaction(use, "was not started")
+        self.refuse_open_transaction(use, "was not started")
         # To stop for a shutdown now would cancel the steps that run beside this one, so wait for them.
         # Wait at most 1 s, since the running step may be our own parent.
         deadline = time.monotonic() + 1
@@ -379,7 +405,7 @@ class Steps:
         self._under_way += 1
         try:
             result = await self._call_async(use, start)
-            self._refuse_open_transaction(use, "ran, but was not stored")
+            self.refuse_open_transaction(use, "ran, but was not stored")
             if loop is None:
                 return self._keep(use, converter, result)
             # The work is done and a replay will get its result, so a time-out must not hide it from the job.
@@ -428,15 +454,15 @@ class Steps:
             payload = encode_step_result(step, result)
         except InvalidInput as error:
             # A retry would do the step again, which is what a step is there to prevent.
-            self._end_with(
+            self.end_with(
                 StepFailure(f"The step {step.name!r} ran, but its result cannot be stored: {error}")
             )
-        self._store(use, payload)
+        self.store(use, payload)
         return self._typed(use, converter, payload)
 
-    def _store(self, use: Use, payload: str, also: Edit | None = None) -> None:
+    def store(self, use: Use, payload: str, also: Edit | None = None) -> None:
         if use.step.args == NO_CALL.digest and self._attempt.site.store.locked_by_caller():
-            self._refuse_open_transaction(use, "is over, but was not stored")  # the write would wait for us
+            self.refuse_open_transaction(use, "is over, but was not stored")  # the write would wait for us
 
         def add(change: Change, data: JobData) -> None:
             steps.add(change, self._claim.record.key, data, use.step, payload)
@@ -454,11 +480,11 @@ class Steps:
             if then:
                 then(change, data)
 
-        self._patiently(partial(self._attempt.holder.checkpoint, claim, edit))
+        self.patiently(partial(self._attempt.holder.checkpoint, claim, edit))
         if isinstance(claim.stop, LeaseLost):
             raise claim.stop
 
-    def _patiently(self, call: Callable[[], Result]) -> Result:
+    def patiently(self, call: Callable[[], Result]) -> Result:
         """Wait out a store that is down, so that an outage neither costs an attempt nor repeats a step."""
         deadline = time.monotonic() + _PATIENCE
         while True:
@@ -471,34 +497,33 @@ class Steps:
 
     # Sleeping and waiting.
 
-    def _receive(self, use: Use, name: str, timeout: int | None) -> str:
-        """Take the oldest message of this name, or wait for one until the time-out."""
-        site, seen = self._attempt.site, self._claim.data.messages
-        message = self._patiently(partial(steps.first_message, site.store, self._claim.record.key, name))
-        if message is None:
+    def _receive(self, use: Use, wait: Wait) -> str:
+        """Take the oldest message that ends this wait, or wait for one until the time-out."""
+        store, seen = self._attempt.site.store, self._claim.data.messages
+        found = self.patiently(partial(steps.first_message, store, self._claim.record.key, wait.messages))
+        if found is None:
             self._messages_seen = seen
-            self._suspend_until_over(Wait(name, FOREVER if timeout is None else site.now() + timeout, True))
+            self._suspend_until_over(wait)
             use.step.timed_out = True
-            self._store(use, "null", _end_wait)
+            self.store(use, "null", _end_wait)
             return "null"
+        name, message = found
+        use.step.message = name if wait.any_of else ""
 
         def take(change: Change, data: JobData) -> None:
             _end_wait(change, data)
             change.delete(message.key)
 
-        self._store(use, message.payload, take)
+        self.store(use, message.payload, take)
         return message.payload
 
     def _suspend_until_over(self, wait: Wait) -> None:
         # Finished steps are skipped, so the first unfinished wait of this name is the one that was stored.
         stored = self._claim.data.wait
-        if stored and (stored.name, stored.message) == (wait.name, wait.message) and wait.until < FOREVER:
+        if stored and stored.words == wait.words and wait.until < FOREVER:
             wait = stored
         if self._attempt.site.now() < wait.until:
-            self.raise_if_ending()  # a second wait may have been refused meanwhile
-            self._wait = wait
-            words = f"Waits for the message {wait.name!r}" if wait.message else f"Sleeps: {wait.name}"
-            self._end_with(Suspended(words))
+            self.suspend(wait)
 
 
 def _incomplete_error(use: Use, lacking: str) -> StepFailure:

@@ -1,7 +1,6 @@
 """How a Django project's tasks are named, and finding those that are outside any `tasks.py`."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
@@ -22,10 +21,10 @@ TASK_LIBRARIES = "django.tasks", "django_tasks"  # Django has the first from 6.0
 
 
 class DjangoNaming(Naming):
-    """Names a task `label.function`, after its app. The bare name is an alias while only one has it."""
+    """Names a task `label.function`, after its app. The function's name is an alias by default."""
 
     def __init__(self) -> None:
-        self._labelled: defaultdict[str, set[str]] = defaultdict(set)  # the hooks that share each bare hook
+        self._bare: dict[str, str] = {}  # hooks, with and without the label
 
     def name_task(self, function: Callable[..., Any]) -> str:
         bare = super().name_task(function)
@@ -34,22 +33,11 @@ class DjangoNaming(Naming):
         if app is None or not bare:
             return bare
         name = f"{app.label}.{bare}"
-        self._labelled[TASK_PREFIX + bare].add(TASK_PREFIX + name)
+        self._bare[TASK_PREFIX + name] = TASK_PREFIX + bare
         return name
 
-    def after_change(self, hook: str) -> None:
-        if not hook.startswith(TASK_PREFIX):
-            return
-        bare = TASK_PREFIX + hook.removeprefix(TASK_PREFIX).rpartition(".")[2]
-        was_alias = registry.aliases.pop(bare, None)
-        if bare in registry.handlers and (hook == bare or not was_alias):
-            return  # it has a handler of its own
-        owners = [one for one in self._labelled.get(bare, ()) if one in registry.handlers]
-        if len(owners) == 1:
-            registry.aliases[bare] = owners[0]
-            registry.handlers[bare] = registry.handlers[owners[0]]
-        else:  # several tasks have this name, and a guess could run the wrong one
-            registry.handlers.pop(bare, None)
+    def default_aliases(self, hook: str) -> tuple[str, ...]:
+        return (self._bare[hook],) if hook in self._bare else ()
 
     def import_handler(self, hook: str) -> Handler | None:
         if apps.ready and hook.startswith(TASK_PREFIX):

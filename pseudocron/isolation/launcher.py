@@ -115,7 +115,7 @@ class Launcher:
         unlimited = [
             one.lane
             for one in due_lanes
-            if one.lane.startswith(lanes.READY) and not registry.policy(one.hook).limited
+            if one.lane.startswith(lanes.READY) and not registry.policy(one.hook).limits
         ]
         others = len({one.hook for one in due_lanes if one.lane not in unlimited})
         return others + (self._site.store.count(unlimited, number + 1) if unlimited else 0) > number

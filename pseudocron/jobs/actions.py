@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from pseudocron.args.values import decode
-from pseudocron.jobs import dependencies, pruning, steps, unique
+from pseudocron.jobs import attachments, children, dependencies, pruning, steps, unique
 from pseudocron.jobs.changes import change_for_app, change_jobs
 from pseudocron.jobs.outcomes import read_or_fail
 from pseudocron.jobs.transitions import Change, amend, check, move
@@ -47,11 +47,14 @@ class Decision(Body):
     request: str  # the id of the call that made it
     who: str = ""  # empty if the app's code made the call
     note: str = ""
+    old_args: str = ""  # encoded, if a retry gave the job new ones
 
     @property
     def words(self) -> str:
         """Such as "approved by ada"."""
         verb = "asked to stop" if self.state == "running" else PAST[self.action]
+        if self.old_args:
+            verb = f"edited and {verb}"
         return f"{verb} by {self.who or 'the application'}"
 
 
@@ -80,7 +83,7 @@ def version_of(record: Record, data: JobData) -> str:
 
 
 def _new_args(data: JobData) -> str:
-    """Stands for the args that a debounce has put in place of the first ones."""
+    """Stands for the args that a debounce or an edit has put in place of the first ones."""
     return digest(data.args, data.args_key)[:8] if data.args or data.args_key else ""
 
 
@@ -99,7 +102,7 @@ def changes_since(transaction: Transaction, record: Record, data: JobData, seen:
     return "; ".join(changes)
 
 
-# Gets the job, and an encoded approval or a rejection's reason. It refuses before it writes.
+# Gets the job, and the request's detail. It refuses before it writes.
 Action = Callable[[Change, Record, JobData, str], Record | None]
 Refusal = JobNotFound | WrongState
 
@@ -107,14 +110,14 @@ Refusal = JobNotFound | WrongState
 @dataclass(frozen=True)
 class Request:
     action: str  # retry, run, cancel, approve, reject or delete
-    detail: str = ""  # an encoded approval, or a rejection's reason
+    detail: str = ""  # an encoded approval, a rejection's reason, or the encoded args for a retry
     who: str = ""  # empty for the app's own code
     id: str = field(default_factory=new_id)
 
     @property
     def note(self) -> str:
         if self.action != "approve":
-            return self.detail
+            return "" if self.action == "retry" else self.detail
         approval = decode(self.detail)
         if approval is True:
             return ""
@@ -161,6 +164,8 @@ def stage(change: Change, request: Request, versions: Mapping[str, str | None]) 
 def follow_up(site: Site, name: str, keys: list[str]) -> None:
     if name == "cancel":
         signals.cancel_requested.send(site, keys=keys)
+    if name in ("cancel", "reject", "delete"):
+        pruning.cancel_orphans(site)
     if name == "delete":
         pruning.settle_dependencies(site)  # now, so that jobs that can no longer run free their keys
     site.notifier.notify()
@@ -189,6 +194,8 @@ def _apply(change: Change, request: Request, key: str, version: str | None) -> R
         return None
     state, note = lanes.state_of(record.lane), storable(request.note, 1000)
     decision = Decision(name, change.now, state, data.attempt_records, request.id, request.who, note)
+    if name == "retry" and request.detail:
+        decision.old_args = attachments.read_args(change.store, record, data)
     data.decisions += 1
     changed = _ACTIONS[name](change, record, data, request.detail)
     _add_decision(change, key, data, decision)
@@ -230,7 +237,7 @@ def _rejoin_schedule(change: Change, key: str, data: JobData) -> None:
     change.put(record.key, record.lane, record.at, to_body(schedule))
 
 
-def _retry(change: Change, record: Record, data: JobData, _: str) -> Record:
+def _retry(change: Change, record: Record, data: JobData, args: str) -> Record:
     if data.run_if == "failed" and not data.blockers and not data.failed_parents:
         raise WrongState(f"Cannot retry job {job_id(record.key)}: {dependencies.NOTHING_FAILED}")
     if data.unique:
@@ -239,7 +246,16 @@ def _retry(change: Change, record: Record, data: JobData, _: str) -> Record:
         unique.take(change, record.key, data)
     data.attempts = data.deaths = data.retries = data.cut_offs = 0
     steps.forget_uncaught_timeout(change, record.key, data)
+    if args:
+        attachments.keep_args(change, data, args)
+    if data.children:
+        data.children.run_again = True
     return _requeue(change, "retry", record, data)
+
+
+def retry_children(change: Change, keys: list[str]) -> None:
+    """For the retry of their parent. Those that a person has retried meanwhile are left as they are."""
+    stage(change, Request("retry", who="its parent"), dict.fromkeys(keys))
 
 
 def _run(change: Change, record: Record, data: JobData, _: str) -> Record:
@@ -277,6 +293,11 @@ def _reject(change: Change, record: Record, data: JobData, reason: str) -> Recor
 
 
 def _delete(change: Change, record: Record, data: JobData) -> None:
+    if (parent := children.needed_by(change, data)) and not parent.lane.startswith(lanes.CANCELLED):
+        raise WrongState(
+            f"Cannot delete job {job_id(record.key)}: its parent {job_id(parent.key)} still needs it. "
+            "Cancel it instead, or first delete the parent"
+        )
     move(change, "delete", record, data, change.now)
     pruning.erase(change, [(record, data)], keep_unique_for=False)
 
@@ -301,6 +322,6 @@ def send_message(change: Change, job_key: str, message_key: str, name: str, valu
         raise WrongState(f"Cannot send to job {job_id(job_key)}: its state is {state}")
     data.messages += 1
     change.put(message_key, lanes.name(lanes.MESSAGES, job_key, name), data.messages, "null", value)
-    if state == "waiting" and data.wait and data.wait.message and data.wait.name == name:
+    if state == "waiting" and data.wait and name in data.wait.messages:
         return move(change, "run", record, data, min(record.at, change.now))
     return amend(change, record, data)

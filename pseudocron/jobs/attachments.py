@@ -1,4 +1,4 @@
-"""What is kept beside a job: its result, the args that a debounce has replaced, and its log.
+"""What is kept beside a job: its result, the args that a debounce or an edit has replaced, and its log.
 
 Lists and pruning read jobs in bulk, so only a short value is in the job itself. A longer one has a record,
 and so has the log of each attempt.
@@ -13,7 +13,7 @@ import msgspec
 from pseudocron.model import lanes
 from pseudocron.model.checks import to_datetime
 from pseudocron.model.job import JobData, storable
-from pseudocron.model.record import SECOND, new_id, to_body
+from pseudocron.model.record import Record, new_id, to_body
 from pseudocron.stores.protocol import Store
 from pseudocron.stores.transaction import Transaction
 
@@ -21,6 +21,7 @@ SHORT = 200  # characters; up to here, a record of its own would cost more than 
 KEPT_LOGS = 20  # attempts
 MAX_LINE = 4000  # characters
 MAX_LOG = 20_000  # characters for each attempt, half from its start and half from its end
+_RESULTS_PER_READ = 100  # each may be a megabyte
 _LINE_OVERHEAD = 50  # characters that a line costs besides its message
 
 
@@ -46,9 +47,22 @@ def read_result(store: Store, data: JobData) -> str:
     return _read(store, data.result_key) if data.result_key else data.result
 
 
+def read_results(store: Store, jobs: list[JobData]) -> list[str]:
+    """`read_result` for many jobs, with a read for each few."""
+    keys, long = [data.result_key for data in jobs if data.result_key], dict[str, Record]()
+    for start in range(0, len(keys), _RESULTS_PER_READ):
+        long |= store.get(keys[start : start + _RESULTS_PER_READ])
+    return [long[data.result_key].payload if data.result_key in long else data.result for data in jobs]
+
+
 def read_new_args(store: Store, data: JobData) -> str:
     """Empty if the job's payload is still its args."""
     return _read(store, data.args_key) if data.args_key else data.args
+
+
+def read_args(store: Store, job: Record, data: JobData) -> str:
+    """The args that it runs with. The record may have been read without its payload."""
+    return read_new_args(store, data) or job.payload or _read(store, job.key)
 
 
 def _read(store: Store, key: str) -> str:
@@ -83,8 +97,8 @@ class LogBuffer:
         self._first_size = self._last_size = self._dropped = 0
         self.count = 0  # of all the lines that it was given
 
-    def add(self, seconds: float, level: str, logger: str, message: str) -> None:
-        line = int(seconds * SECOND), level, storable(logger, 200), storable(message, MAX_LINE)
+    def add(self, at: int, level: str, logger: str, message: str) -> None:
+        line = at, level, storable(logger, 200), storable(message, MAX_LINE)
         size = len(line[3]) + _LINE_OVERHEAD
         self.count += 1
         if not self._last and self._first_size + size <= MAX_LOG // 2:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from pseudocron.jobs import aborts, dependencies, outcomes, unique
+from pseudocron.jobs import aborts, children, dependencies, outcomes, unique
 from pseudocron.jobs.limits import Limits
 from pseudocron.jobs.transitions import Change
 from pseudocron.model.record import Record
@@ -68,6 +68,10 @@ def _apply_effects(change: Change) -> None:
         dependencies.tell_dependants(change, news)
     if change.parent_news:
         dependencies.tell_later(change, change.parent_news)  # so that one write does not follow a whole chain
+    if change.ended_children:
+        children.tell_parents(change, change.ended_children)
+    if change.orphans:
+        children.cancel_later(change, change.orphans)
     if change.freed_slots:
         Limits(change).save()
     if change.freed_keys:

@@ -5,15 +5,16 @@ from copy import copy
 
 import msgspec
 
-from pseudocron.jobs import dependencies, outcomes, steps, unique
+from pseudocron.jobs import dependencies, indexes, outcomes, steps, turns, unique
 from pseudocron.jobs.changes import commit_change
-from pseudocron.jobs.limits import slots_of
 from pseudocron.jobs.transitions import Change, ExtraWrite, blocked_lane, waiting_lane
+from pseudocron.jobs.usage import Need, key_of
 from pseudocron.model import lanes
 from pseudocron.model.errors import Fail
 from pseudocron.model.job import KEY, JobData
+from pseudocron.model.limit import TaskLimit
 from pseudocron.model.policy import Policy
-from pseudocron.model.record import Record, new_id, to_body
+from pseudocron.model.record import Record, ids_from, new_id, to_body
 from pseudocron.stores.protocol import Store
 
 Drafter = Callable[[JobData, Sequence[str]], list[Record]]
@@ -37,10 +38,15 @@ def set_due(data: JobData, due: int) -> None:
 
 
 def draft(data: JobData, payloads: Sequence[str]) -> list[Record]:
-    """Records for jobs that differ only in their args. They have their ids, and are not stored yet."""
+    """Records for jobs that differ only in their args. They have consecutive ids, and are not stored yet."""
     at = data.request_until or data.due or data.created
     lane, body = waiting_lane(data, at, data.created), to_body(data)
-    return [Record(KEY + new_id(), lane, at, body, payload, _FIRST_REV) for payload in payloads]
+    if len(payloads) == 1:
+        return [Record(KEY + new_id(), lane, at, body, payloads[0], _FIRST_REV)]
+    ids = ids_from(new_id(spare=len(payloads)), range(len(payloads)))
+    return [
+        Record(KEY + one, lane, at, body, args, _FIRST_REV) for one, args in zip(ids, payloads, strict=True)
+    ]
 
 
 class _DraftWithExtra(Record, kw_only=True):
@@ -65,32 +71,44 @@ class FirstMessages:
         return draft_with(self, data, payloads)
 
     def apply(self, change: Change, record: Record, data: JobData) -> None:
-        for number, (name, value) in enumerate(self._messages, 1):
-            one = steps.new_message(record.key, number, name, value)
-            change.put(one.key, one.lane, one.at, one.body, one.payload)
+        numbered = enumerate(self._messages, 1)
+        change.put_all(steps.new_message(record.key, number, *message) for number, message in numbered)
 
 
-def block_behind_first(data: JobData, drafts: list[Record], policy: Policy) -> None:
-    """Block all but the first job of each limit's key, so that other keys do not queue behind them."""
+def sort_by_key(data: JobData, drafts: list[Record], policy: Policy) -> None:
+    """Put many new jobs in the lanes of their keys, so that other keys do not queue behind them."""
+    if len(drafts) < 2:
+        return
+    if limit := next((one for one in policy.limits if one.key), None):
+        _block_behind_first(data, drafts, limit)
+    elif policy.fair_key and drafts[0].lane.startswith(lanes.READY):
+        turns.sort_drafts(data, drafts, policy)
+
+
+def _block_behind_first(data: JobData, drafts: list[Record], limit: TaskLimit) -> None:
     first: dict[str, Record] = {}
     blocked: dict[str, str] = {}
     for record in drafts:
         try:
-            concurrency_slot, rate_slot = slots_of(policy, record.payload, data.spread)
+            slot = Need(limit, key_of(limit, record.payload, data.spread)).slot_for(data.hook)
         except Fail:
             continue  # a runner tries again, in the app's context
-        slot = concurrency_slot or rate_slot
         if first.setdefault(slot, record) is not record:
             record.lane = blocked.get(slot) or blocked.setdefault(slot, blocked_lane(data, slot))
     for slot in blocked:
         first[slot].body = to_body(msgspec.structs.replace(data, slot=slot))
 
 
-def with_expiries(data: JobData, drafts: list[Record]) -> list[Record]:
-    """All the records of jobs that have no unique key and no parents."""
-    if not data.expires:
-        return drafts
-    return drafts + [outcomes.expiry_entry(record.key, data.expires) for record in drafts]
+def entries(data: JobData, drafts: list[Record]) -> list[Record]:
+    """The records that list new jobs elsewhere than in their lane."""
+    found = []
+    if data.expires:
+        found += [outcomes.expiry_entry(one.key, data.expires) for one in drafts]
+    if data.tags or data.unique:
+        found += [entry for one in drafts for entry in indexes.entries(one.key, data)]
+    if len(drafts) > 1 and lanes.is_fair_line(drafts[0].lane):
+        found += turns.turns_for(drafts)
+    return found
 
 
 def insert(
@@ -102,7 +120,7 @@ def insert(
     """
     plain = not parents and not data.unique and data.run_if == "done"
     plain = plain and not (drafts and isinstance(drafts[0], _DraftWithExtra))
-    if plain and store.write(with_expiries(data, drafts) if data.expires else drafts, (), (), _FIRST_REV):
+    if plain and store.write(drafts + entries(data, drafts), (), (), _FIRST_REV):
         return drafts, []
 
     def work(change: Change) -> list[Record]:
@@ -129,17 +147,13 @@ def stage(change: Change, data: JobData, drafts: list[Record], parents: Sequence
     if parents:
         data, drafts = _wait_for_parents(change, data, drafts, parents)
     if data.unique and drafts:
-        key = drafts[0].key
-        unique.take(change, key, data, earlier)
-        change.put(unique.tag_key(key), unique.tag_lane(data.unique), data.created, to_body(key))
+        unique.take(change, drafts[0].key, data, earlier)
+    change.put_all(entries(data, drafts))
     stored = []
     for one in drafts:
         record = change.put(one.key, one.lane, one.at, one.body, one.payload)
         if data.run_if == "failed" and not parents:
             record = dependencies.cancel_for_good(change, record, copy(data), dependencies.NOTHING_FAILED)
-        elif data.expires:
-            entry = outcomes.expiry_entry(one.key, data.expires)
-            change.put(entry.key, entry.lane, entry.at, entry.body)
         if extra := extras.get(one.key):
             (change.load if change.repeat else change.assume_absent)(extra.keys)
             extra.apply(change, record, data)

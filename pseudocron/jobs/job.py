@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, cast
 
 from pseudocron.args.values import decode, encode
 from pseudocron.context import in_transactions_thread, running
-from pseudocron.jobs import actions, attachments, steps
+from pseudocron.jobs import actions, attachments, children, steps
 from pseudocron.jobs.changes import change_for_app
 from pseudocron.jobs.dependencies import Parents, unresolved
 from pseudocron.jobs.outcomes import allowed_attempts
 from pseudocron.jobs.transitions import own_time
 from pseudocron.model import lanes
 from pseudocron.model.checks import Span, check_name, to_datetime, to_span
-from pseudocron.model.errors import InvalidInput, JobNotFound
+from pseudocron.model.errors import Fail, InvalidInput, JobNotFound
 from pseudocron.model.job import KEY, JobData, OutcomeKind, State, attempt_keys, read_attempt, read_job
 from pseudocron.model.policy import UNLIMITED
 from pseudocron.model.record import FOREVER, SECOND, Record, new_id
@@ -48,12 +48,12 @@ class Progress(NamedTuple):
 
 
 class WaitingFor(NamedTuple):
-    """The `sleep` or `wait_for` that a job is in."""
+    """The `sleep`, `wait_for` or `map` that a job is in."""
 
     kind: str
-    """Either "sleep" or "message"."""
+    """One of "sleep", "message" or "children"."""
     name: str
-    """The name that was given to `sleep` or `wait_for`."""
+    """The name that the call was given. For `wait_for_any`, such as "cancelled or paid"."""
     until: datetime | None
     """When it ends at the latest, in UTC. None for a wait with no timeout."""
 
@@ -154,6 +154,11 @@ class Job(Generic[Result]):
         return decode(self.data.meta or "{}")  # type: ignore[no-any-return]
 
     @property
+    def tags(self) -> list[str]:
+        """Those that were given as `tags=`, and for a child those of its parent."""
+        return list(self.data.tags)
+
+    @property
     def state(self) -> State:
         """One of "waiting", "running", "done", "failed", "review" or "cancelled". `refresh` updates it."""
         return lanes.state_of(self.record.lane)
@@ -211,19 +216,24 @@ class Job(Generic[Result]):
 
     @property
     def progress(self) -> Progress | None:
-        """What it last reported, or None. While it waits for its parents, how many of them have ended."""
+        """What it last reported, or None. While it waits for parents or children, how many have ended."""
         data = self.data
         if data.blockers and self.state == "waiting":
             return Progress(data.parents - data.blockers, data.parents, "")
+        if data.awaits_children and data.children and self.state == "waiting":
+            count = data.children.latest.count
+            return Progress(max(count - data.children.unended, 0), count, "")
         return Progress(*data.progress) if data.progress else None
 
     @property
     def waiting_for(self) -> WaitingFor | None:
-        """The `sleep` or `wait_for` that it is in, or None."""
+        """The `sleep`, `wait_for` or `map` that it is in, or None."""
         if not (wait := self.data.wait) or self.state != "waiting":
             return None
         until = to_datetime(wait.until) if wait.until < FOREVER else None
-        return WaitingFor("message" if wait.message else "sleep", wait.name, until)
+        return WaitingFor(
+            "children" if wait.children else "message" if wait.message else "sleep", wait.name, until
+        )
 
     @property
     def logs(self) -> list[attachments.LogLine]:
@@ -262,6 +272,17 @@ class Job(Generic[Result]):
     def blocked_by(self) -> list["Job"]:
         """The jobs named in `after=` that it still waits for, as they are now."""
         return [Job(self.site, one) for one in unresolved(self.site.store, self.record.key, self.data)]
+
+    @property
+    def children(self) -> list["Job"]:
+        """The jobs that its maps have queued, in order, as they are now. Pruned ones are left out."""
+        keys = steps.child_keys(self.site.store, self.record.key, self.data)
+        return [Job(self.site, child) for child in children.read(self.site.store, keys) if child]
+
+    @property
+    def parent_id(self) -> str | None:
+        """The id of the job whose `map` queued it, or None."""
+        return self.data.parent.removeprefix(KEY) or None
 
     @property
     def steps(self) -> list[tuple[str, Any]]:
@@ -317,19 +338,24 @@ class Job(Generic[Result]):
                 time.sleep(pause)
         return self
 
-    def retry(self) -> Self:
+    def retry(self, args: object = None) -> Self:
         """Queue a failed or cancelled job again, with all its attempts and no expiry.
 
-        Its finished steps stay finished. Raises `WrongState` in any other state.
+        Its finished steps stay finished. `args` replace all that it had, which its history keeps. Raises
+        `WrongState` in any other state, and `InvalidInput` if the args do not fit its handler.
         """
-        return self._become(actions.apply(self.site, "retry", self.record.key))
+        encoded = "" if args is None else registry.encode_args(self.data, args)
+        return self._become(actions.apply(self.site, "retry", self.record.key, encoded))
 
     def run_now(self) -> Self:
         """Make a waiting job due now, which also ends a sleep. Raises `WrongState` in any other state."""
         return self._become(actions.apply(self.site, "run", self.record.key))
 
     def cancel(self) -> Self:
-        """Cancel the job. A running one stops at its next progress or step call; an async one at once."""
+        """Cancel the job and its children.
+
+        A running one stops at its next progress or step call; an async one at once.
+        """
         return self._become(actions.apply(self.site, "cancel", self.record.key))
 
     def approve(self, data: object = True) -> Self:
@@ -355,9 +381,9 @@ class Job(Generic[Result]):
         )
 
     def delete(self) -> None:
-        """Remove the job with its history, and cancel the jobs that need its success.
+        """Remove the job with its history, and cancel its children and the jobs that need its success.
 
-        Raises `WrongState` while it is running.
+        Raises `WrongState` while it is running, or is a child that its parent still needs.
         """
         actions.apply(self.site, "delete", self.record.key)
 
@@ -396,6 +422,10 @@ class Job(Generic[Result]):
         """`blocked_by`, read without blocking the event loop."""
         return await in_thread(lambda: self.blocked_by)
 
+    async def achildren(self) -> list["Job"]:
+        """`children`, read without blocking the event loop."""
+        return await in_thread(lambda: self.children)
+
     async def asteps(self) -> list[tuple[str, Any]]:
         """`steps`, read without blocking the event loop."""
         return await in_thread(lambda: self.steps)
@@ -421,6 +451,18 @@ class Job(Generic[Result]):
         finally:
             if attempt:
                 attempt.end_wait()
+
+
+class ChildFailed(Fail):
+    """`map` raises this once all its children have ended, if any failed or was cancelled.
+
+    Unless it is caught, the job fails at once. Its `retry()` then runs only those children again.
+    """
+
+    def __init__(self, message: str, jobs: Sequence[Job] = ()) -> None:
+        super().__init__(message)
+        self.jobs = list(jobs)
+        """The children that did not succeed, in order."""
 
 
 def encode_step_result(step: steps.StepData, result: object) -> str:

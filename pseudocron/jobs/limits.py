@@ -1,135 +1,33 @@
-"""Concurrency and rate limits, and the write that lets claimed jobs in under them.
+"""The write that lets claimed jobs in under their limits: all of a job's limits, or none.
 
-A limit on a whole task closes the task's lanes while it is full, so a claim never reads them. A limit on
-one key cannot, so that key's jobs are blocked in a lane of their own. Each job that leaves a concurrency
-slot then unblocks one other, and a rate unblocks as many as its window has room for.
+A limit without a key closes its tasks' lanes while it is full, so a claim never reads them. A limit on one
+key cannot, so that key's jobs are blocked in a lane of their own. Each job that leaves a concurrency slot
+then unblocks one other, and a rate unblocks as many as its window has room for.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
-from types import CodeType
 from typing import NamedTuple
 
-from pseudocron.args.values import decode
 from pseudocron.jobs.outcomes import allowed_attempts, read_or_fail
 from pseudocron.jobs.transitions import Change, amend, due_time, leave_line, move
+from pseudocron.jobs.usage import GRACE, Line, Need, Reservation, Usage, read_usage, usage_key
 from pseudocron.model import lanes
-from pseudocron.model.errors import Fail
 from pseudocron.model.job import JobData, read_job
-from pseudocron.model.policy import UNLIMITED, Policy
-from pseudocron.model.record import FOREVER, Body, Record, digest, reader, to_body
-from pseudocron.util.coroutines import call_to_end
+from pseudocron.model.record import FOREVER, SECOND, Record, to_body
 
-RATE_SLOT = "rate-"  # starts the slot of a rate's key
-_RATE_ENTRIES = 64  # starts this close together share an entry, so a record stays small at any rate
 _DEEPEST = 50_000
 _CHUNK = 500
-
-
-class Slots(NamedTuple):
-    """The digests of a job's keys. Empty where its task has none."""
-
-    concurrency: str
-    rate: str
-
-
-class Limit(Body):
-    hook: str
-    slot: str  # the digest of a key; empty for the limits of the whole task
-    policy: str = ""  # `policy_tag` of the code that last let a job in
-    concurrency: int = 0
-    holders: list[str] = []  # noqa: RUF012 (msgspec copies these)
-    blocked: list[tuple[str, int]] = []  # noqa: RUF012 (the queue and priority of each lane of blocked jobs)
-    allowed: int = 0  # starts in each span
-    span: int = 0
-    unblocked: int = 0  # jobs that a rate has unblocked, and that have yet to ask to start
-    starts: list[tuple[int, int]] = []  # noqa: RUF012 (when they leave the rate's window, and how many)
-
-    @property
-    def room(self) -> int:
-        """How many more jobs it lets start now."""
-        room = self.concurrency - len(self.holders) if self.concurrency else UNLIMITED
-        if self.allowed:
-            room = min(room, self.allowed - sum([count for _, count in self.starts]))
-        return max(room, 0)
-
-    @property
-    def opens(self) -> int:
-        """When it next has room: 0 if now, FOREVER if a job must end first."""
-        if self.room:
-            return 0
-        return FOREVER if 0 < self.concurrency <= len(self.holders) else self.starts[0][0]
-
-    def lane_of(self, queue: str, priority: int) -> str:
-        return lanes.name(lanes.BLOCKED, self.hook, queue, priority, self.slot)
-
-    def add_lane(self, queue: str, priority: int) -> bool:
-        """Note a lane of blocked jobs. False if it was known."""
-        if (queue, priority) in self.blocked:
-            return False
-        self.blocked.append((queue, priority))
-        return True
-
-    def adopt(self, policy: Policy) -> None:
-        """Take on the part of a task's limits that this record counts."""
-        of_rate, old_span = self.slot.startswith(RATE_SLOT), self.span
-        has_concurrency = not of_rate and bool(self.slot) == bool(policy.concurrency_key)
-        has_rate = of_rate or not (self.slot or policy.rate_key)
-        self.policy = policy_tag(policy)
-        self.concurrency = policy.concurrency if has_concurrency else 0
-        self.allowed, self.span = policy.rate if policy.rate and has_rate else (0, 0)
-        if old_span:
-            self.starts = [(end + self.span - old_span, count) for end, count in self.starts]
-
-    def count_start(self, at: int) -> None:
-        starts, end, width = self.starts, at + self.span, max(1, self.span // _RATE_ENTRIES)
-        if starts and starts[-1][0] // width >= end // width:
-            starts[-1] = max(end, starts[-1][0]), starts[-1][1] + 1
-        else:
-            starts.append((end, 1))
-
-    def forget_old_starts(self, now: int) -> None:
-        latest = now + self.span + self.span // _RATE_ENTRIES  # in case the clock has stepped back
-        self.starts = [(min(end, latest), count) for end, count in self.starts if end > now and self.span]
-
-
-read_limit = reader(Limit)
-
-
-@lru_cache(maxsize=1024)
-def limit_key(hook: str, slot: str) -> str:
-    return f"limit:{digest(hook, slot)}"
-
-
-def limits_task(policy: Policy) -> bool:
-    return bool((policy.rate and not policy.rate_key) or (policy.concurrency and not policy.concurrency_key))
-
-
-def policy_tag(policy: Policy) -> str:
-    """The same in every process for the same limits, so that a deploy that changes them is noticed."""
-    return _tag(policy.concurrency, policy.rate, _source(policy.concurrency_key), _source(policy.rate_key))
-
-
-def _source(key: object) -> object:
-    """A key's name, or its function's code."""
-    return key if isinstance(key, str | None) else getattr(getattr(key, "__wrapped__", key), "__code__", "")
-
-
-@lru_cache(maxsize=4096)
-def _tag(*parts: object) -> str:
-    def describe(code: CodeType) -> object:
-        return code.co_code, code.co_names, [one for one in code.co_consts if isinstance(one, str | int)]
-
-    return digest(ascii([describe(part) if isinstance(part, CodeType) else part for part in parts]))[:12]
+_RESERVATION_KEPT = 60 * SECOND  # on a limit that nothing else uses
 
 
 @dataclass
-class _Line:
-    """The jobs of one key in one queue. Each queue gets its own turn, since one may be paused."""
+class _Vacancy:
+    """Room for the jobs of one task in one queue. Each of those gets it, since one may be paused."""
 
-    limit: Limit
+    usage: Usage
+    hook: str  # as a `Line` has it
     queue: str
     wanted: int
 
@@ -143,61 +41,60 @@ class Unblocker:
     def note_blocked(self, lane: str) -> None:
         self._just_blocked.add(lane)
 
-    def unblock(self, vacancies: list[tuple[Limit, int]]) -> None:
+    def unblock(self, counts: list[tuple[Usage, int]]) -> None:
         """Unblock this many jobs of each limit, or as many as it has room for."""
-        lines = [
-            _Line(limit, queue, min(count, limit.room))
-            for limit, count in vacancies
-            for queue in {queue for queue, _ in limit.blocked}
+        vacancies = [
+            _Vacancy(usage, hook, queue, min(count, usage.room_for_jobs))
+            for usage, count in counts
+            for hook, queue in {(line.hook, line.queue) for line in usage.lines}
         ]
-        depth = max([line.wanted for line in lines], default=0)
-        while lines := [line for line in lines if line.wanted]:
-            lines = self._unblock_best_lanes(lines, depth)
+        depth = max([one.wanted for one in vacancies], default=0)
+        while vacancies := [one for one in vacancies if one.wanted]:
+            vacancies = self._unblock_best_lanes(vacancies, depth)
             # The read may have given only jobs that this transaction has moved already, so look deeper.
             depth = min(depth * 4, _DEEPEST)
 
-    def _unblock_best_lanes(self, lines: list[_Line], depth: int) -> list[_Line]:
-        """One read for all the lines. Returns those that may have more to give."""
-        best = {}
-        for line in lines:
-            if (priority := self._best_priority(line)) is not None:
-                best[line.limit.lane_of(line.queue, priority)] = line, priority
+    def _unblock_best_lanes(self, vacancies: list[_Vacancy], depth: int) -> list[_Vacancy]:
+        """One read for all the vacancies. Returns those whose lanes may have more to give."""
+        best = {one.usage.lane_of(line): (one, line) for one in vacancies if (line := self._best_line(one))}
         heads = defaultdict(list)
         for head in self._change.remember(self._change.store.heads(list(best), depth)):
             heads[head.lane].append(head)
         left = []
-        for lane, (line, priority) in best.items():
-            self._unblock_heads(line, lane, heads[lane])
-            if line.wanted and len(heads[lane]) < depth and lane not in self._not_due:  # the lane is empty
+        for lane, (vacancy, line) in best.items():
+            self._unblock_heads(vacancy, lane, heads[lane])
+            if vacancy.wanted and len(heads[lane]) < depth and lane not in self._not_due:  # it is empty
                 if lane in self._just_blocked:
                     continue
-                line.limit.blocked.remove((line.queue, priority))
-            left.append(line)
+                vacancy.usage.blocked.remove(line.stored)
+            left.append(vacancy)
         return left
 
-    def _best_priority(self, line: _Line) -> int | None:
-        priorities = [
-            priority
-            for queue, priority in line.limit.blocked
-            if queue == line.queue and line.limit.lane_of(queue, priority) not in self._not_due
+    def _best_line(self, vacancy: _Vacancy) -> Line | None:
+        usage = vacancy.usage
+        lines = [
+            line
+            for line in usage.lines
+            if (line.hook, line.queue) == (vacancy.hook, vacancy.queue)
+            and usage.lane_of(line) not in self._not_due
         ]
-        return min(priorities, default=None)
+        return min(lines, key=lambda line: line.priority, default=None)
 
-    def _unblock_heads(self, line: _Line, lane: str, heads: list[Record]) -> None:
-        change, limit = self._change, line.limit
+    def _unblock_heads(self, vacancy: _Vacancy, lane: str, heads: list[Record]) -> None:
+        change, usage = self._change, vacancy.usage
         for head in sorted(heads, key=lambda one: (one.at, one.key)):
             record = change.get(head.key)
-            if line.wanted and record and record.lane == lane and (data := read_or_fail(change, record)):
-                data.slot = limit.slot
+            if vacancy.wanted and record and record.lane == lane and (data := read_or_fail(change, record)):
+                data.slot = usage.slot_for(data.hook)
                 at = due_time(record, data, change.now)
                 move(change, "unblock", record, data, at)
                 if at > change.now:
                     # This job is not due yet. It will be first of its lane then; for now, try the next lane.
                     self._not_due.add(lane)
                     return
-                line.wanted -= 1
-                if limit.allowed:
-                    limit.unblocked += 1
+                vacancy.wanted -= 1
+                if usage.is_timed:
+                    usage.unblocked += 1
 
 
 class Limits:
@@ -205,173 +102,198 @@ class Limits:
 
     def __init__(self, change: Change) -> None:
         self._change = change
-        self._open: dict[tuple[str, str], Limit] = {}
-        self._vacancies: Counter[tuple[str, str]] = Counter()  # how many jobs to unblock
+        self._open: dict[str, Usage] = {}  # by record key, as is the next
+        self._vacancies: Counter[str] = Counter()  # how many jobs to unblock
         self._unblocker = Unblocker(change)
 
-    def load(self, places: set[tuple[str, str]]) -> None:
-        self._change.load(limit_key(*place) for place in places)
+    def load(self, needs: Iterable[Need]) -> None:
+        self._change.load(
+            {
+                usage_key(owner, need.key)
+                for need in needs
+                for owner in (need.limit.owner, *need.limit.earlier_owners)
+            }
+        )
 
-    def get(self, hook: str, slot: str) -> Limit:
-        if (limit := self._open.get((hook, slot))) is None:
-            record = self._change.get(limit_key(hook, slot))
-            limit = self._open[hook, slot] = read_limit(record.body) if record else Limit(hook, slot)
-        return limit
+    def get(self, hook: str, slot: str) -> Usage:
+        """As it is stored."""
+        if (usage := self._open.get(key := usage_key(hook, slot))) is None:
+            record = self._change.get(key)
+            blank = Usage("" if slot.startswith("@") else hook, slot)
+            usage = self._open[key] = read_usage(record.body) if record else blank
+        return usage
 
-    def room(self, hook: str, policy: Policy) -> int:
-        """How many more jobs the limits of the whole task let start now."""
-        return self._under(policy, hook, "").room
+    def of(self, need: Need) -> Usage:
+        """As this process's code has the limit, since a deploy may have changed that."""
+        if (usage := self._open.get(need.record_key)) is not None:
+            return usage
+        usage = self.get(need.limit.owner, need.key)
+        for owner in () if usage.tag else need.limit.earlier_owners:
+            # The task was renamed, and its latest starts still count.
+            if record := self._change.get(usage_key(owner, need.key)):
+                earlier = read_usage(record.body)
+                usage.starts, usage.span = earlier.starts, earlier.span
+        if usage.tag != need.limit.tag:
+            usage.adopt(need.limit)
+            if usage.blocked:
+                self._vacancies[need.record_key] = min(usage.concurrency, _DEEPEST)
+        if usage.starts:
+            usage.forget_old_starts(self._change.now)
+        if usage.reservation and self._has_lapsed(usage.reservation):
+            usage.reservation = None
+        return usage
 
-    def full_slot(self, hook: str, policy: Policy, slots: Slots) -> str:
-        """The slot that keeps a job from starting, or nothing."""
-        full = [slot for slot in slots if slot and not self._under(policy, hook, slot).room]
-        return full[0] if full else ""
+    def _has_lapsed(self, reservation: Reservation) -> bool:
+        if 0 < reservation.until <= self._change.now:
+            return True
+        job = self._change.get(reservation.job)
+        return job is None or lanes.state_of(job.lane) not in ("waiting", "running")
 
-    def block(self, record: Record, data: JobData, slot: str) -> None:
-        limit = self.get(data.hook, slot)
+    def note_costs(self, needs: list[Need]) -> None:
+        """So that the next claim takes about as many jobs as will fit."""
+        for need in sorted([one for one in needs if one.limit.cost], key=lambda one: one.cost):
+            self.of(need).usual_cost = max(need.cost, 1)
+
+    def turn_away(self, record: Record, data: JobData, full: list[Need]) -> Record:
+        """Block a job that these limits have no room for, or hand it back."""
+        change, keyed = self._change, next((need for need in full if need.key), None)
+        for need in [keyed] if keyed else full:
+            self._reserve(record.key, data, need)
+        if keyed is None:
+            return move(change, "requeue", record, data, due_time(record, data, change.now))
+        usage, slot = self.of(keyed), keyed.slot_for(data.hook)
         if data.slot == slot:
             # It was first in line, and another job took the slot. That one unblocks the next as it ends.
-            self._take_turn(limit, data)
-        elif data.slot and slot.startswith(RATE_SLOT):
-            # It is first in line for its concurrency key. If we blocked it on the rate, the next job
-            # would be unblocked and blocked in turn, and so on. So it only waits for the rate.
-            move(self._change, "requeue", record, data, limit.opens)
+            self._take_turn(usage, data)
+        elif data.slot and change.now < usage.opens < FOREVER:
+            # It is first in line for another key. If we blocked it on this rate, the next job would be
+            # unblocked and blocked in turn, and so on. So it only waits for the rate.
+            return move(change, "requeue", record, data, usage.opens)
+        blocked = move(change, "block", record, data, record.at, slot=slot)
+        self._unblocker.note_blocked(blocked.lane)
+        usage.add_line(data.hook, data.queue, data.priority)
+        return blocked
+
+    def _reserve(self, job_key: str, data: JobData, need: Need) -> None:
+        usage = self.of(need)
+        if need.limit.cost and usage.reservation is None:
+            usage.reservation = Reservation(job_key, need.cost)
+        if (reservation := usage.reservation) is None:
             return
-        move(self._change, "block", record, data, record.at, slot=slot)
-        self._unblocker.note_blocked(limit.lane_of(data.queue, data.priority))
-        limit.add_lane(data.queue, data.priority)
+        if reservation.job == job_key:
+            data.reserved = True
+        elif usage.room >= reservation.cost and not reservation.until:
+            reservation.until = self._change.now + GRACE
 
-    def enter(self, key: str, data: JobData, policy: Policy, slots: Slots, starts_at: int) -> None:
-        """Let a job in. Call this once `room` and `full_slot` have allowed it."""
-        if data.slot and data.slot in slots:
-            self._take_turn(self.get(data.hook, data.slot), data)
-        elif data.slot:
+    def enter(self, key: str, data: JobData, needs: list[Need], starts_at: int) -> None:
+        """Let a job in. Call this once all of its needs fit."""
+        for need in needs:
+            usage, slot = self.of(need), need.slot_for(data.hook)
+            if slot and slot == data.slot:
+                self._take_turn(usage, data)
+            usage.enter(key, need.cost, starts_at)
+            if usage.concurrency:
+                data.holds += (slot,)
+        if data.slot:
             leave_line(self._change, data)  # its task's key has changed
-        if policy.concurrency:
-            self._under(policy, data.hook, slots.concurrency).holders.append(key)
-            data.holds = (slots.concurrency,)
-        if policy.rate:
-            self._under(policy, data.hook, slots.rate).count_start(starts_at)
 
-    def reopen(self, hook: str, policy: Policy, slot: str) -> None:
-        """Unblock as many jobs as a key's rate now has room for."""
-        limit = self._under(policy, hook, slot)
-        limit.unblocked, self._vacancies[hook, slot] = 0, _CHUNK
+    def reopen(self, usage: Usage) -> None:
+        """Unblock as many jobs as a key now has room for."""
+        usage.forget_old_starts(self._change.now)
+        usage.unblocked, self._vacancies[usage.record_key] = 0, _CHUNK
+        if usage.reservation and self._has_lapsed(usage.reservation):
+            usage.reservation = None
 
-    def _take_turn(self, limit: Limit, data: JobData) -> None:
-        data.slot, limit.unblocked = "", max(limit.unblocked - 1, 0)
+    def _take_turn(self, usage: Usage, data: JobData) -> None:
+        data.slot, usage.unblocked = "", max(usage.unblocked - 1, 0)
         # A bulk enqueue blocks jobs without writing their limit, so the first of their key adds their lane.
-        if limit.add_lane(data.queue, data.priority):
-            self._vacancies[limit.hook, limit.slot] = limit.concurrency
-
-    def _under(self, policy: Policy, hook: str, slot: str) -> Limit:
-        """The limit as this policy has it, since a deploy may have changed that."""
-        if (limit := self._open.get((hook, slot))) is not None:
-            return limit
-        limit = self.get(hook, slot)
-        if limit.policy != policy_tag(policy):
-            limit.adopt(policy)
-            if limit.blocked:
-                self._vacancies[hook, slot] = limit.concurrency
-        if limit.starts:
-            limit.forget_old_starts(self._change.now)
-        return limit
+        if usage.add_line(data.hook, data.queue, data.priority):
+            self._vacancies[usage.record_key] = min(usage.concurrency, _DEEPEST)
 
     def save(self) -> None:
         """Apply the slots that jobs have left, unblock as many others, and write the limits."""
         change = self._change
         freed, change.freed_slots = change.freed_slots, []
-        self.load({(one.hook, one.slot) for one in freed})
+        change.load({usage_key(one.hook, one.slot) for one in freed})
         for hook, slot, holder, queue, priority in freed:
-            limit = self.get(hook, slot)
-            if holder in limit.holders:
-                limit.holders.remove(holder)
-            if not holder:
-                limit.unblocked = max(limit.unblocked - 1, 0)
-                limit.add_lane(queue, priority)
-            if limit.blocked:
-                self._vacancies[hook, slot] += 1
-        self._unblocker.unblock([(self._open[place], count) for place, count in self._vacancies.items()])
-        for limit in self._open.values():
-            self._write(limit)
+            usage = self.get(hook, slot)
+            if holder:
+                usage.leave(holder)
+            else:
+                usage.unblocked = max(usage.unblocked - 1, 0)
+                usage.add_line(hook, queue, priority)
+            if usage.blocked:
+                self._vacancies[usage.record_key] += 1
+        self._unblocker.unblock([(self._open[key], count) for key, count in self._vacancies.items()])
+        for usage in self._open.values():
+            self._write(usage)
 
-    def _reopens_at(self, limit: Limit) -> int:
-        if not limit.allowed:
+    def _reopens_at(self, usage: Usage) -> int:
+        if not usage.is_timed:
             return FOREVER
         # The unblocked jobs set the real time as they start. This one is in case they never do.
-        if limit.unblocked:
-            return self._change.now + limit.span
-        return limit.opens
+        if usage.unblocked:
+            return self._change.now + (usage.span or GRACE)
+        return max(usage.opens, usage.reservation.until if usage.reservation else 0)
 
-    def _write(self, limit: Limit) -> None:
-        change, key = self._change, limit_key(limit.hook, limit.slot)
-        opens = limit.opens
-        if limit.slot and not limit.policy:
+    def _write(self, usage: Usage) -> None:
+        change, key, opens = self._change, usage.record_key, usage.opens
+        if usage.key and not usage.tag:
             # No job of this key has started, so its limit is not known. The first to start will write it.
             return
-        if limit.blocked:
-            lane = lanes.name(lanes.KEY_LIMITS, limit.hook, limit.policy)
-            change.put(key, lane, self._reopens_at(limit), to_body(limit))
-        elif opens and not limit.slot:
-            change.put(key, lanes.name(lanes.CLOSED_LIMITS, limit.hook, limit.policy), opens, to_body(limit))
-        elif limit.holders:
-            change.put(key, lanes.KEPT, 0, to_body(limit))
-        elif limit.starts:
-            change.put(key, lanes.EXPIRING, limit.starts[-1][0], to_body(limit))
+        if usage.blocked:
+            lane, at = lanes.name(lanes.KEY_LIMITS, usage.owner, usage.tag), self._reopens_at(usage)
+        elif opens and not usage.key:
+            lane, at = lanes.name(lanes.CLOSED_LIMITS, usage.owner, usage.tag), opens
+        elif usage.holders:
+            lane, at = lanes.KEPT, 0
+        elif usage.starts or usage.reservation:
+            last_start = usage.starts[-1][0] if usage.starts else 0
+            lane, at = (
+                lanes.EXPIRING,
+                max(last_start, change.now + _RESERVATION_KEPT * bool(usage.reservation)),
+            )
         else:
             change.delete(key)
+            return
+        change.put(key, lane, at, to_body(usage))
 
 
-def reopen_some(change: Change, lane: str, policy: Policy) -> None:
-    """Unblock the jobs of a chunk of the keys whose rates have room again."""
+def _stored_in(limits: Limits, records: Iterable[Record]) -> list[Usage]:
+    return [limits.get(one.owner, one.key) for one in (read_usage(record.body) for record in records)]
+
+
+def reopen_some(change: Change, lane: str) -> None:
+    """Unblock the jobs of a chunk of the keys that have room again."""
     limits = Limits(change)
-    for record in change.pick_first([lane], 100, change.now):
-        limit = read_limit(record.body)
-        limits.reopen(limit.hook, policy, limit.slot)
+    for usage in _stored_in(limits, change.pick_first([lane], 100, change.now)):
+        limits.reopen(usage)
     limits.save()
 
 
 def unblock_some(change: Change, lane: str) -> bool:
     """Unblock a chunk of the jobs that other limits than ours have blocked. False if there are no more."""
-    records = change.pick_first([lane], 50)
     limits = Limits(change)
-    found = [limits.get(one.hook, one.slot) for one in map(read_limit, (record.body for record in records))]
-    jobs = change.scan([limit.lane_of(*place) for limit in found for place in limit.blocked], _CHUNK)
+    found = _stored_in(limits, change.pick_first([lane], 50))
+    jobs = change.scan([usage.lane_of(line) for usage in found for line in usage.lines], _CHUNK)
     for record in jobs:
         if data := read_or_fail(change, record):
             move(change, "unblock", record, data, due_time(record, data, change.now))
     if len(jobs) < _CHUNK:
-        for limit in found:
-            limit.blocked = []
+        for usage in found:
+            usage.blocked = []
     limits.save()
-    return bool(records)
+    return bool(found)
 
 
 class Applicant(NamedTuple):
     record: Record
-    policy: Policy
-    slots: Slots
+    needs: list[Need]
 
 
-def slots_of(policy: Policy, args: str, spread: bool) -> Slots:
-    """Raises `Fail` if a job's args give no key."""
-    concurrency = (
-        _slot("concurrency_key", policy.concurrency_key, args, spread) if policy.concurrency_key else ""
-    )
-    rate = RATE_SLOT + _slot("rate_key", policy.rate_key, args, spread) if policy.rate_key else ""
-    return Slots(concurrency, rate)
-
-
-def _slot(option: str, key: str | Callable[..., object], text: str, spread: bool) -> str:
-    args = decode(text)
-    try:
-        if isinstance(key, str):
-            return digest(ascii(args[key]))
-        return digest(ascii(call_to_end(key, *args) if spread else call_to_end(key, args)))
-    except Exception as error:
-        # The error's own message may quote the args.
-        what = repr(key) if isinstance(key, str) else "function"
-        raise Fail(f"Its {option} {what} raised {type(error).__name__} on its args") from None
+class Admission(NamedTuple):
+    admitted: dict[str, tuple[Record, JobData]]  # by key
+    moved_on: int  # how many of the others are no longer due, and so in no other job's way
 
 
 def mark_start(data: JobData, now: int) -> None:
@@ -381,37 +303,32 @@ def mark_start(data: JobData, now: int) -> None:
     data.started_as_suspect = data.suspect
 
 
-def admit(
-    change: Change, applicants: list[Applicant], room: int, free: int, lead: int
-) -> dict[str, tuple[Record, JobData]]:
-    """Let in up to `room` jobs, and return them by key. The others are blocked or handed back.
+def admit(change: Change, applicants: list[Applicant], room: int, free: int, lead: int) -> Admission:
+    """Let in up to `room` jobs. The others are blocked or handed back.
 
     The first `free` start at once. The rest start within `lead`, and a rate counts them at that time.
     """
-    limits = Limits(change)
+    limits, all_needs = Limits(change), [need for one in applicants for need in one.needs]
     change.load(one.record.key for one in applicants)
-    jobs = []
-    for claimed, policy, slots in applicants:
-        record = change.get(claimed.key)
-        if record and record.lane == claimed.lane:
-            jobs.append((record, read_job(record.body), policy, slots))
-    places = {(data.hook, slot) for _, data, _, slots in jobs for slot in slots if slot}
-    limits.load(places | {(data.hook, "") for _, data, policy, _ in jobs if limits_task(policy)})
+    limits.load(all_needs)
+    limits.note_costs(all_needs)
     admitted: dict[str, tuple[Record, JobData]] = {}
-    for record, data, policy, slots in jobs:
-        if slot := limits.full_slot(data.hook, policy, slots):
-            limits.block(record, data, slot)
-        elif (
-            data.cancel
-            or len(admitted) >= room
-            or (limits_task(policy) and not limits.room(data.hook, policy))
-        ):
-            move(change, "requeue", record, data, due_time(record, data, change.now))
+    turned_away = []
+    for claimed, needs in applicants:
+        record = change.get(claimed.key)
+        if not record or record.lane != claimed.lane:
+            continue
+        data = read_job(record.body)
+        data.reserved = False
+        if full := [need for need in needs if not limits.of(need).fits(record.key, need.cost)]:
+            turned_away.append(limits.turn_away(record, data, full))
+        elif data.cancel or len(admitted) >= room:
+            turned_away.append(move(change, "requeue", record, data, due_time(record, data, change.now)))
         else:
             at_once = len(admitted) < free
-            limits.enter(record.key, data, policy, slots, change.now if at_once else change.now + lead)
+            limits.enter(record.key, data, needs, change.now if at_once else change.now + lead)
             if at_once:
                 mark_start(data, change.now)
             admitted[record.key] = amend(change, record, data), data
     limits.save()
-    return admitted
+    return Admission(admitted, sum(not one.lane.startswith(lanes.READY) for one in turned_away))

@@ -1,14 +1,14 @@
 """Checking what an enqueue is given: the task's name, and the options of one job."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, Literal, TypedDict, get_args
 from uuid import UUID
 
 from pseudocron.args.values import encode
-from pseudocron.jobs import enqueue
+from pseudocron.jobs import enqueue, indexes
 from pseudocron.jobs.job import Job
 from pseudocron.model.checks import Span, Time, check_name, nearest, to_span, to_time
 from pseudocron.model.errors import InvalidInput, UnknownHook
@@ -67,6 +67,8 @@ class JobOptions(TypedDict, total=False):
     """
     meta: Mapping[str, object] | None
     """A dict of up to 8,000 bytes as JSON, read as `job.meta`."""
+    tags: Collection[str] | None
+    """Up to 10 strings of up to 200 characters, by which `find_jobs(tag=)` finds the job."""
     session: Any
     """A SQLAlchemy session on the store's database. The job commits or rolls back with it."""
     unique_for: Span | Literal["forever"] | None
@@ -118,6 +120,8 @@ def apply_options(data: JobData, options: JobOptions) -> list[str]:
         raise InvalidInput("debounce needs a unique key, which says what is debounced")
     if "meta" in given:
         data.meta = encode_meta(given["meta"], "meta")
+    if "tags" in given:
+        data.tags = indexes.check_tags(given["tags"])
     if "run_if" in given:
         if given["run_if"] not in get_args(RunIf) or "after" not in given:
             raise InvalidInput('run_if must be "done", "failed" or "ended", and needs after=')

@@ -21,7 +21,7 @@ from pseudocron.model.job import (
     storable,
 )
 from pseudocron.model.policy import FREE_CUT_OFFS, MAX_DEATHS, default_backoff
-from pseudocron.model.record import Record, to_body
+from pseudocron.model.record import SECOND, Record, digest, to_body
 from pseudocron.site.registry import registry
 from pseudocron.site.site import Site
 from pseudocron.stores.transaction import Transaction
@@ -52,8 +52,11 @@ class Outcome(msgspec.Struct):
     cut_off: bool = False  # a shutdown stopped it in a thread
     unfinished_steps: Sequence[steps.StepData] = ()
     unmatched_step: str = ""
+    failed_step: str = ""
+    hold: tuple[str, int] | None = None  # a limit's name, and until when nothing under it is to start
     extra: ExtraWrite | None = None
     # Not stored.
+    new_children: Sequence[Record] = ()  # which `extra` adds
     raised: BaseException | None = None
     duration: float = 0.0  # seconds
 
@@ -80,6 +83,8 @@ def finish(change: Change, record: Record, outcome: Outcome, known: JobData | No
         if data.messages:
             steps.delete_messages(change, record.key)
         return move(change, "succeed", record, data, outcome.ended)
+    if outcome.hold:
+        _hold(change, *outcome.hold)
     if outcome.unfinished_steps:
         steps.save_unfinished(change, record.key, data, list(outcome.unfinished_steps))
     _add_to_history(change, record, data, outcome)
@@ -95,11 +100,18 @@ def finish(change: Change, record: Record, outcome: Outcome, known: JobData | No
     return moved
 
 
+def _hold(change: Change, limit: str, until: int) -> None:
+    earlier = change.get(key := f"hold:{digest(limit)}")
+    if earlier is None or earlier.at < until:
+        change.put(key, lanes.name(lanes.HOLDS, limit), until, "null")
+
+
 def _add_to_history(change: Change, record: Record, data: JobData, outcome: Outcome) -> None:
     number, key = data.attempts + 1, attempt_key(record.key, data.attempt_records)
     attempt = AttemptData(
         job_id(record.key), number, outcome.started, outcome.kind, outcome.error, outcome.traceback
     )
+    attempt.step = outcome.failed_step
     if data.attempt_records >= KEPT_ATTEMPTS:
         change.get(key)  # it replaces the oldest one
     change.put(key, lanes.name(lanes.ATTEMPTS, data.hook), outcome.ended, to_body(attempt))
@@ -120,6 +132,9 @@ def _transition(record: Record, data: JobData, outcome: Outcome) -> tuple[str, i
             return "ask", now
         case "suspended" if outcome.suspension:
             data.wait, data.error, data.suspect, data.repeat_suspect = outcome.suspension, "", False, False
+            if data.wait.children and data.children and not data.children.unended:
+                # The last one ended just now. Or the count is wrong, so the job must not come back at once.
+                return "suspend", now + SECOND
             sent_meanwhile = data.wait.message and data.messages != outcome.messages_seen
             return "suspend", now if sent_meanwhile else data.wait.until
         case "interrupted" | "lost" if data.at_most_once:
@@ -201,8 +216,9 @@ def read_or_fail(change: Change, record: Record) -> JobData | None:
 def _unblock_every_key(change: Change) -> None:
     """A damaged job may have led the line for a concurrency key, and no longer says which."""
     for lane in change.store.lanes(lanes.BLOCKED):
-        hook, queue, priority, slot = lanes.waiting(lane)
-        change.freed_slots.append(FreedSlot(hook, slot, "", queue, priority))
+        if not lanes.is_fair_line(lane):
+            hook, queue, priority, slot = lanes.waiting(lane)
+            change.freed_slots.append(FreedSlot(hook, slot, "", queue, priority))
 
 
 def expiry_entry(job_key: str, at: int) -> Record:

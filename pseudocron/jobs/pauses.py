@@ -8,7 +8,9 @@ from typing import Literal
 
 from pseudocron.jobs.changes import change_for_app
 from pseudocron.model import lanes
+from pseudocron.model.job import TASK_PREFIX
 from pseudocron.model.record import SECOND, to_body
+from pseudocron.site.registry import registry
 from pseudocron.site.site import Site
 from pseudocron.stores.protocol import Store
 from pseudocron.stores.transaction import Transaction
@@ -18,19 +20,27 @@ _KEPT_FOR = 7 * 86_400 * SECOND
 
 def set_paused(site: Site, kind: Literal["hook", "queue"], name: str, paused: bool) -> bool:
     """False if it was that way already."""
-    key = f"paused:{kind}:{name}"
+    names = _names_of(name) if kind == "hook" else [name]
+    keys = [f"paused:{kind}:{one}" for one in names]
 
     def change(transaction: Transaction) -> bool:
-        if bool(transaction.get(key)) == paused:
+        transaction.load(keys)
+        if any(map(transaction.get, keys)) == paused:
             return False
         if paused:
-            transaction.put(key, lanes.name(lanes.PAUSED, kind, name), site.now(), "{}")
-        else:
+            transaction.put(keys[0], lanes.name(lanes.PAUSED, kind, names[0]), site.now(), "{}")
+            return True
+        for key, one in zip(keys, names, strict=True):
             transaction.delete(key)
-            _note_resume(transaction, kind, name, site.now())
+            _note_resume(transaction, kind, one, site.now())
         return True
 
     return change_for_app(site, change)
+
+
+def _names_of(name: str) -> list[str]:
+    """A task has one pause, whichever of its names was given."""
+    return [hook.removeprefix(TASK_PREFIX) for hook in registry.hooks_of(TASK_PREFIX + name)]
 
 
 def _key(kind: str, name: str) -> str:

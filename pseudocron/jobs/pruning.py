@@ -8,7 +8,7 @@ from itertools import count
 
 import msgspec
 
-from pseudocron.jobs import attachments, dependencies, steps, unique
+from pseudocron.jobs import attachments, children, dependencies, indexes, steps, unique
 from pseudocron.jobs.changes import change_jobs
 from pseudocron.jobs.transitions import Change
 from pseudocron.model import lanes
@@ -44,7 +44,7 @@ def prune_history(
 ) -> Iterator[int]:
     """Delete done and cancelled jobs past the age or the count, yielding how many each chunk deleted.
 
-    Failed jobs stay. So does a job that a dependant still needs, and it does not count towards `keep`.
+    Failed jobs stay. So does a job that another still needs, and it does not count towards `keep`.
     """
     store, now = site.store, site.now()
     before = now - int((site.settings.history_age if age is None else age) * SECOND)
@@ -80,6 +80,14 @@ def settle_dependencies(site: Site) -> None:
             pass
 
 
+def cancel_orphans(site: Site) -> None:
+    """Cancel the children of every cancelled or deleted parent, at any depth."""
+    while names := list(site.store.lanes(lanes.ORPHANS)):
+        change_jobs(site, partial(children.cancel_some, names=names))
+        if stuck_count():
+            return  # a runner does the rest
+
+
 def prune_expired(site: Site) -> bool:
     """True if there may be more. Each job from a broker leaves such a record, so this must keep up too."""
     return all(transact(site.store, partial(delete_expired, site.now())) for _ in range(3))
@@ -96,7 +104,7 @@ def delete_expired(now: int, transaction: Transaction) -> bool:
 
 
 def _erase_history(records: list[Record], change: Change) -> tuple[int, list[Record]]:
-    """Returns how many of these jobs it deleted, and those that a dependant still needs."""
+    """Returns how many of these jobs it deleted, and those that another still needs."""
     change.load(record.key for record in records)
     jobs = []
     for record in change.pick(records):
@@ -106,12 +114,18 @@ def _erase_history(records: list[Record], change: Change) -> tuple[int, list[Rec
             jobs.append((record, read_job(record.body)))
         except msgspec.DecodeError:
             jobs.append((record, JobData("", 0)))  # damaged, and about to go anyway
-    needed = set[str]()
-    if parents := [record.key for record, data in jobs if data.dependants]:
-        needed = dependencies.still_needed(change, parents)
+    if needed := still_needed(change, jobs):
         jobs = [(record, data) for record, data in jobs if record.key not in needed]
     erase(change, jobs, keep_unique_for=True)
     return len(jobs), [record for record in records if record.key in needed]
+
+
+def still_needed(transaction: Transaction, jobs: list[tuple[Record, JobData]]) -> set[str]:
+    """The keys of those of these ended jobs that a dependant or a parent may yet read."""
+    transaction.load({data.parent for _, data in jobs if data.parent})
+    needed = {record.key for record, data in jobs if data.parent and children.needed_by(transaction, data)}
+    awaited = [record.key for record, data in jobs if data.dependants]
+    return needed | dependencies.still_needed(transaction, awaited) if awaited else needed
 
 
 def erase(change: Change, jobs: list[tuple[Record, JobData]], *, keep_unique_for: bool) -> None:
@@ -123,8 +137,9 @@ def erase(change: Change, jobs: list[tuple[Record, JobData]], *, keep_unique_for
             keys += attempt_keys(record.key, data)
         if data.decisions:
             keys += decision_keys(record.key, data)
+        if data.unique or data.tags:
+            keys += indexes.keys(record.key, data)
         if data.unique:
-            keys.append(unique.tag_key(record.key))
             related.append(unique.key_of(data))
         if data.logs:
             keys += attachments.log_keys(record.key, data)

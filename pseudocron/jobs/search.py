@@ -9,8 +9,7 @@ from itertools import pairwise
 import msgspec
 
 from pseudocron.args.values import decode
-from pseudocron.jobs import dependencies
-from pseudocron.jobs import unique as unique_keys
+from pseudocron.jobs import dependencies, indexes
 from pseudocron.jobs.job import Attempt, Job
 from pseudocron.model import lanes
 from pseudocron.model.errors import InvalidInput
@@ -112,7 +111,7 @@ def find_jobs(
     if by_id := not cursor and get_job(site, text):
         return Page([by_id] if matches(by_id) else [])
     if unique is not None:
-        return read([unique_keys.tag_lane(unique)])
+        return read([indexes.unique_lane(unique)])
     prefixes = [prefix for state in states for prefix in lanes.STATES[state]]
     names = set(_lanes(site, prefixes, name, queue))
     for _ in range(_LISTING_TRIES):

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from pseudocron.jobs.limits import limits_task, policy_tag
 from pseudocron.model import lanes
 from pseudocron.model.job import TASK_PREFIX
+from pseudocron.model.limit import TaskLimit
 from pseudocron.model.record import FOREVER, SECOND, Body, Record, reader
 from pseudocron.site.registry import registry
 from pseudocron.site.site import Site
@@ -76,6 +76,7 @@ class DueLane(NamedTuple):
     suspicion: str  # lanes.SUSPECT, lanes.REPEAT_SUSPECT or nothing
     alone: bool  # it cannot share a claim with other lanes
     kind: str  # one of lanes.SCHEDULED, or nothing for a lane of jobs
+    fair: bool = False  # its jobs are claimed by their keys' turns
 
 
 class Snapshot:
@@ -83,14 +84,16 @@ class Snapshot:
         self._site = site
         self.heads = site.store.lanes(lanes.LIVE)  # each live lane, and its lowest time
         self.now = site.now()
-        self.waiting: dict[str, int] = {}  # lanes of jobs and schedules
+        self.waiting: dict[str, int] = {}  # lanes of jobs, fair keys' turns and schedules
         self.running: list[str] = []  # tokens that have jobs
         self.paused: set[tuple[str, str]] = set()  # ("hook" or "queue", name); a task goes by its short name
         self.key_limits: list[str] = []
+        self.orphans: list[str] = []
+        self.unsorted: list[str] = []  # lanes with due jobs that have a fair key; `due_lanes` finds them
         self.ended: list[str] = []  # lanes whose records have had their time, and are to be deleted
         self.old_lanes: list[str] = []  # of format 1
         for lane, at in self.heads.items():
-            if lane.startswith((lanes.READY, lanes.DELAYED, *lanes.SCHEDULED)):
+            if lane.startswith((lanes.READY, lanes.DELAYED, *lanes.TURNS, *lanes.SCHEDULED)):
                 self.waiting[lane] = at
             elif lane.startswith(lanes.RUNNING):
                 self.running.append(lane.removeprefix(lanes.RUNNING))
@@ -99,14 +102,19 @@ class Snapshot:
                 self.paused.add((kind, name))
             elif lane.startswith(lanes.KEY_LIMITS):
                 self.key_limits.append(lane)
-            elif lane.startswith((lanes.MOVED, lanes.NO_PROCESS)) and at <= self.now:
+            elif lane.startswith(lanes.ORPHANS):
+                self.orphans.append(lane)
+            elif lane.startswith((lanes.MOVED, lanes.NO_PROCESS, lanes.HOLDS)) and at <= self.now:
                 self.ended.append(lane)
             elif lane.startswith((lanes.OLD_WAITING, lanes.OLD_RUNNING, lanes.OLD_EVENTS, lanes.OLD_LIMITS)):
                 self.old_lanes.append(lane)
         site.clock_watch.observe(self.now)
 
     def is_paused(self, hook: str, queue: str) -> bool:
-        return ("hook", hook.removeprefix(TASK_PREFIX)) in self.paused or ("queue", queue) in self.paused
+        return self.is_task_paused(hook) or ("queue", queue) in self.paused
+
+    def is_task_paused(self, hook: str) -> bool:
+        return any(("hook", one.removeprefix(TASK_PREFIX)) in self.paused for one in registry.hooks_of(hook))
 
     def has_no_process(self, pool: str, hook: str) -> bool:
         """Whether this pool's processes have lately failed to load the app, or this hook."""
@@ -116,36 +124,48 @@ class Snapshot:
 
     def opens_at(self, hook: str) -> int:
         """When its limits let a task start a job: 0 if now, FOREVER if another must end first."""
-        policy = registry.policy(hook)
-        if not policy.limited:
+        if not (limits := registry.policy(hook).limits):
             return 0
         if any(lane.startswith(lanes.OLD_RUNNING) for lane in self.old_lanes):
             return FOREVER  # a runner on format 1 counts its jobs elsewhere
-        opens = self.heads.get(lanes.name(lanes.CLOSED_LIMITS, hook, policy_tag(policy)), 0)
-        if policy.rate and self.now + 2 * policy.rate[1] < opens < FOREVER:
+        return max([max(self.full_until(limit), self.held_until(limit)) for limit in limits])
+
+    def full_until(self, limit: TaskLimit) -> int:
+        """0 for a limit with a key, which never closes a lane."""
+        opens = 0 if limit.key else self.heads.get(lanes.name(lanes.CLOSED_LIMITS, limit.owner, limit.tag), 0)
+        if limit.rate and self.now + 2 * limit.rate[1] < opens < FOREVER:
             return 0  # the clock has stepped back, and the next admission mends the record
         return opens
+
+    def held_until(self, limit: TaskLimit) -> int:
+        return self.heads.get(lanes.name(lanes.HOLDS, limit.name), 0)
 
     def due_lanes(self, queues: Collection[str] | None) -> tuple[list[DueLane], int]:
         """The lanes with a job to start now, best first, and when the next of the others will have one."""
         found, later, now = [], FOREVER, self.now
         for lane, at in self.waiting.items():
-            hook, queue, priority, suspicion = describe(lane)
+            hook, queue, priority, mode = describe(lane)
             handler = registry.find(hook)
-            if (
-                not handler
-                or (queues and queue not in queues)
-                or (self.paused and self.is_paused(hook, queue))
-            ):
+            if not handler or (queues and queue not in queues):
                 continue
-            opens = 0 if lane.startswith(lanes.READY) else at
-            alone = bool(suspicion) or at > now
-            if handler.policy.limited:
-                opens, alone = max(opens, self.opens_at(hook)), alone or limits_task(handler.policy)
+            policy, kind, fair = handler.policy, _kind(lane), lane.startswith(lanes.TURNS)
+            opens = 0 if fair or lane.startswith(lanes.READY) else at
+            if policy.fair_key and not (fair or mode or kind) and opens <= now:
+                self.unsorted.append(lane)
+                fair = True
+            if self.paused and self.is_paused(hook, queue):
+                continue
+            if self.orphans and lanes.name(lanes.ORPHANS, hook) in self.orphans:
+                continue  # some of its jobs are about to be cancelled
+            alone = bool(mode) or fair or at > now
+            if policy.limits:
+                opens = max(opens, self.opens_at(hook))
+                alone = alone or not all(limit.key for limit in policy.limits)
             if opens > now:
                 later = min(later, opens)
             else:
-                found.append(DueLane(priority, at, lane, hook, suspicion, alone, _kind(lane)))
+                suspicion = "" if mode == lanes.RESERVED else mode
+                found.append(DueLane(priority, at, lane, hook, suspicion, alone, kind, fair))
         return sorted(found), later
 
     @cached_property

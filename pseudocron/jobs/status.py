@@ -122,7 +122,7 @@ def note_process_works(site: Site) -> None:
 
 
 def delete_ended(names: list[str], now: int, transaction: Transaction) -> None:
-    """Of the `MOVED` and `NO_PROCESS` lanes with these names."""
+    """Of the `MOVED`, `NO_PROCESS` and `HOLDS` lanes with these names."""
     for record in transaction.scan(names, 500):
         if record.at <= now:
             transaction.delete(record.key)

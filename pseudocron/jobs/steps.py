@@ -1,12 +1,13 @@
 """The records of a job's steps and messages. A message stays until a wait takes it or its job is done."""
 
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import msgspec
 
 from pseudocron.jobs.transitions import Change
 from pseudocron.model import lanes
-from pseudocron.model.job import JobData, job_id
+from pseudocron.model.job import Batch, JobData, job_id
 from pseudocron.model.record import Body, Record, digest, new_id, reader, to_body
 from pseudocron.stores.protocol import Store
 from pseudocron.stores.transaction import each_record
@@ -37,6 +38,8 @@ class StepData(Body):
     only_callback: str = ""  # or else its only one, which is not in the key, so that renaming it is safe
     turn: int = 0  # which use of the name this was
     timed_out: bool = False  # for a `wait_for`
+    message: str = ""  # for a `wait_for_any`: the name of the one that it took
+    batch: Batch | None = None  # for a map: the children that it queued
     args: str = ""  # digest of the function's arguments
     call: str = ""  # the same, as far as they are scalars, rows or small containers
     inner: list[str] = []  # noqa: RUF012 (msgspec copies it; the keys of the steps that were taken inside it)
@@ -103,6 +106,12 @@ def stored(store: Store, job_key: str, *, results: bool) -> list[tuple[Record, S
     return [(record, read_step(record.body)) for record in records]
 
 
+def child_keys(store: Store, job_key: str, data: JobData) -> list[str]:
+    """Of all the job's maps, in order."""
+    found = stored(store, job_key, results=False) if data.children else []
+    return [key for _, step in found if step.batch for key in step.batch.job_keys()]
+
+
 def new_message(job_key: str, number: int, name: str, value: str) -> Record:
     return Record(f"sent:{new_id()}", lanes.name(lanes.MESSAGES, job_key, name), number, "null", value)
 
@@ -118,8 +127,10 @@ def delete_messages(change: Change, job_key: str) -> None:
         change.delete(record.key)
 
 
-def first_message(store: Store, job_key: str, name: str) -> Record | None:
-    return next(iter(store.scan([lanes.name(lanes.MESSAGES, job_key, name)], 1)), None)
+def first_message(store: Store, job_key: str, names: Sequence[str]) -> tuple[str, Record] | None:
+    """The oldest that has one of these names, and its name."""
+    by_lane = {lanes.name(lanes.MESSAGES, job_key, name): name for name in names}
+    return next(((by_lane[one.lane], one) for one in store.scan(list(by_lane), 1)), None)
 
 
 def message_lanes(store: Store, job_key: str) -> list[str]:

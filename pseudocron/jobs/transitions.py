@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from pseudocron.model import lanes
 from pseudocron.model.errors import WrongState
-from pseudocron.model.job import ON_ABORT, JobData, job_id
+from pseudocron.model.job import ON_ABORT, Batch, JobData, job_id
 from pseudocron.model.record import FOREVER, Record, to_body
 from pseudocron.stores.protocol import Store
 from pseudocron.stores.transaction import Transaction
@@ -24,7 +24,7 @@ _LANES = {
     "deleted": lanes.CANCELLED,  # never written
 }
 _ABORTED = "failed", "cancelled", "deleted"
-_ENDED = "done", "failed", "cancelled"
+ENDED = "done", "failed", "cancelled"
 _NEWS: dict[str, ParentNews] = {
     "done": "done",
     "deleted": "deleted",
@@ -80,6 +80,8 @@ class Change(Transaction):
         self.freed_keys: list[tuple[Record, JobData]] = []  # jobs with a unique key that have ended
         self.expiries: dict[str, int] = {}  # by job key: its new expiry, or 0 for none
         self.parent_news: dict[str, ParentNews] = {}  # by job key
+        self.ended_children: dict[str, int] = {}  # by their parent's key; a retry counts as -1
+        self.orphans: dict[str, Batch] = {}  # by the key of a parent that was cancelled or deleted
         self.moved_edges = False  # a read of the store would miss those
         self.requeued_debounced: list[str] = []
         self.cancelled: list[Record] = []
@@ -146,8 +148,10 @@ def move(change: Change, name: str, record: Record, data: JobData, at: int, *, s
         change.delete(record.key)
     if state == "cancelled":
         change.cancelled.append(moved)
-    if ON_ABORT in data.meta and state in _ABORTED and lanes.state_of(record.lane) not in _ENDED:
+    if ON_ABORT in data.meta and state in _ABORTED and lanes.state_of(record.lane) not in ENDED:
         change.aborted[record.key] = moved, data, state
+    if data.parent or data.children:
+        _note_for_family(change, state, record, data)
     if state != "waiting" and (data.expires or data.unique or data.dependants):
         _note_end(change, state, record, moved, data)
     elif name == "retry" and data.dependants:
@@ -164,6 +168,14 @@ def _unless_stopped(change: Change, state: str, data: JobData, at: int) -> tuple
         data.error = f"Its schedule was paused or deleted. {data.error}".strip()
         return "cancelled", change.now
     return state, at
+
+
+def _note_for_family(change: Change, state: str, before: Record, data: JobData) -> None:
+    if data.parent:
+        ended = (state in (*ENDED, "deleted")) - (lanes.state_of(before.lane) in ENDED)
+        change.ended_children[data.parent] = change.ended_children.get(data.parent, 0) + ended
+    if data.children and data.children.unended and state in ("cancelled", "deleted"):
+        change.orphans[before.key] = data.children.latest
 
 
 def _note_end(change: Change, state: str, before: Record, moved: Record, data: JobData) -> None:
@@ -212,7 +224,7 @@ def wait_for_requests(data: JobData, requests: dict[str, int], now: int) -> None
 def waiting_lane(data: JobData, at: int, now: int) -> str:
     if data.blockers:
         return lanes.name(lanes.HELD, data.hook)
-    mode = ""
+    mode = lanes.RESERVED if data.reserved else ""
     if data.suspect:
         mode = lanes.REPEAT_SUSPECT if data.repeat_suspect else lanes.SUSPECT
     return lanes.name(lanes.DELAYED if at > now else lanes.READY, data.hook, data.queue, data.priority, mode)

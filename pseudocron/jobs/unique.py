@@ -6,12 +6,13 @@ win, and the job runs once they stop coming.
 
 import msgspec
 
-from pseudocron.jobs import attachments
+from pseudocron.jobs import attachments, indexes
 from pseudocron.jobs.outcomes import read_or_fail
 from pseudocron.jobs.transitions import Change, has_expired, leave_line, move, own_time, wait_for_requests
 from pseudocron.model import lanes
 from pseudocron.model.job import JobData, read_job
 from pseudocron.model.record import FOREVER, Body, Record, digest, reader, to_body
+from pseudocron.site.registry import registry
 from pseudocron.stores.transaction import Transaction
 
 _SUPERSEDED = "Superseded by a debounced enqueue with newer args."
@@ -26,22 +27,19 @@ class _Pointer(Body):
 _read_pointer = reader(_Pointer)
 
 
-def key_of(data: JobData) -> str:
-    return f"unique:{digest(data.hook, data.unique)}"
-
-
-def tag_lane(unique: str) -> str:
-    return lanes.TAGGED + digest(unique)
-
-
-def tag_key(job_key: str) -> str:
-    return f"tag:{job_key}"
+def key_of(data: JobData, hook: str = "") -> str:
+    return f"unique:{digest(hook or data.hook, data.unique)}"
 
 
 def holder_of(transaction: Transaction, data: JobData, now: int) -> Record | None:
-    record = transaction.get(key_of(data))
-    if record is None:
-        return None
+    """The job that has this one's key, under any of its task's names."""
+    keys = [key_of(data, hook) for hook in registry.hooks_of(data.hook)]
+    transaction.load(keys)
+    holders = (_holder(transaction, record, now) for record in map(transaction.get, keys) if record)
+    return next(filter(None, holders), None)
+
+
+def _holder(transaction: Transaction, record: Record, now: int) -> Record | None:
     pointer = _read_pointer(record.body)
     if pointer.done:
         return pointer.done if now < record.at else None
@@ -121,6 +119,8 @@ def debounce(change: Change, holder: Record, new: JobData, args: str) -> Record 
     data.max_attempts, data.timeout, data.expires_after = new.max_attempts, new.timeout, new.expires_after
     if data.expires != new.expires:
         change.expiries[holder.key] = data.expires = new.expires
+    if data.tags != new.tags:
+        indexes.set_tags(change, holder.key, data, new.tags)
     if data.slot:
         leave_line(change, data)  # the new args may give another key
     attachments.keep_args(change, data, args)

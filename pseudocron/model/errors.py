@@ -1,6 +1,7 @@
 """Errors that pseudocron raises, and the exceptions that decide what becomes of a running job."""
 
 from datetime import timedelta
+from typing import Protocol
 
 
 class PseudoCronError(Exception):
@@ -55,15 +56,25 @@ class StoreMissing(StoreError):
     """The store was opened with `create=False` and does not exist yet."""
 
 
+class _Named(Protocol):
+    name: str
+
+
 class Retry(Exception):
     """Raise in a job to run it again later, without spending an attempt.
 
     `after` is the wait, in seconds or as a timedelta, and by default the task's back-off. `Retry(30)` means
-    `Retry(after=30)`. After `limit` of these the job fails; by default there is no limit.
+    `Retry(after=30)`. After `limit` of these the job fails; by default there is no limit. With `hold`, which
+    is a `Limit` or its name, no job under that limit starts during the wait, in any process.
     """
 
     def __init__(
-        self, message: object = "", *, after: float | timedelta | None = None, limit: int | None = None
+        self,
+        message: object = "",
+        *,
+        after: float | timedelta | None = None,
+        limit: int | None = None,
+        hold: "_Named | str | None" = None,
     ) -> None:
         if after is None and isinstance(message, int | float | timedelta):
             after, message = message, ""
@@ -71,6 +82,10 @@ class Retry(Exception):
         if limit is not None and (not isinstance(limit, int) or limit < 0):
             raise InvalidInput("Retry's limit must be an int of 0 or more")
         self.after, self.limit = after, limit
+        name = getattr(hold, "name", hold)
+        if not isinstance(name, str | None):
+            raise InvalidInput("Retry's hold must be a Limit, or the name of one")
+        self.hold = name
 
 
 class Fail(Exception):

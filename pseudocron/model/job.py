@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import field
 
-from pseudocron.model.record import Body, reader
+from pseudocron.model.record import Body, ids_from, reader
 
 TASK_PREFIX = "my_execute_task_"
 KEY = "job:"
@@ -34,6 +34,38 @@ class Wait(Body):
     name: str
     until: int
     message: bool = False  # it waits for a message of this name, and does not just sleep
+    any_of: tuple[str, ...] = ()  # or for one of several messages
+    children: bool = False  # or for the children of a map
+
+    @property
+    def messages(self) -> tuple[str, ...]:
+        """The names of those that end it."""
+        return self.any_of or ((self.name,) if self.message else ())
+
+    @property
+    def words(self) -> str:
+        if self.children:
+            return f"Waits for its children: {self.name}"
+        return f"Waits for the message {self.name!r}" if self.message else f"Sleeps: {self.name}"
+
+
+class Batch(Body):
+    """The children of one map. Their ids are consecutive, so this is all that it takes to find them."""
+
+    hook: str
+    first: str
+    count: int
+
+    def job_keys(self, start: int = 0, stop: int | None = None) -> list[str]:
+        return [KEY + one for one in ids_from(self.first, range(self.count)[start:stop])]
+
+
+class Children(Body):
+    """What a parent knows of its children."""
+
+    latest: Batch
+    unended: int = 0  # of all its maps
+    run_again: bool = False  # its retry is to queue the failed and cancelled ones again
 
 
 class JobData(Body):
@@ -53,9 +85,10 @@ class JobData(Body):
     unique_for: int = 0
     debounced: bool = False
     debounce_until: int = 0  # the latest that further enqueues can put it off to
-    args: str = ""  # in place of the payload, from a later debounced enqueue; only short ones
+    args: str = ""  # in place of the payload, from a debounced enqueue or an edit; only short ones
     args_key: str = ""  # the record that holds longer ones
     meta: str = ""  # encoded
+    tags: tuple[str, ...] = ()
     request_until: int = 0  # the latest that it waits for the request that queued it; 0 once released
     requests: dict[str, int] | None = None  # for a unique job, that time for each request, by its id
     context: dict[str, str] | None = None  # what the framework had active then, such as a language
@@ -75,9 +108,14 @@ class JobData(Body):
     dependants: bool = False
     doomed: bool = False  # cancelled, since its `run_if` can no longer hold
 
-    # Limits.
-    slot: str = ""  # digest of a limit's key, while it is next in line for that key
-    holds: tuple[str, ...] = field(default=(), name="gates")  # where it counts against its task's concurrency
+    # Maps.
+    parent: str = ""  # the key of the job whose map queued it
+    children: Children | None = None
+
+    # Limits. jobs/usage.py says what a slot is.
+    slot: str = ""  # while it is next in line there
+    holds: tuple[str, ...] = field(default=(), name="gates")  # the slots where it counts as running
+    reserved: bool = False  # it did not fit, and a limit keeps room for it
 
     # Attempts.
     attempts: int = 0  # how many are spent
@@ -117,6 +155,10 @@ class JobData(Body):
     def name(self) -> str:
         return self.hook if self.spread else self.hook.removeprefix(TASK_PREFIX)
 
+    @property
+    def awaits_children(self) -> bool:
+        return self.wait is not None and self.wait.children
+
 
 class AttemptData(Body):
     """An attempt that did not succeed. The one that does is the job's own record."""
@@ -127,6 +169,7 @@ class AttemptData(Body):
     outcome: OutcomeKind
     error: str = ""
     traceback: str = ""
+    step: str = ""  # the name of the step that raised the error
 
 
 read_job = reader(JobData)

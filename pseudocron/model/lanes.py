@@ -14,7 +14,7 @@ LIVE = "live|"
 # Jobs that have yet to end; `at` is when they are due.
 READY = "live|ready|"  # hook, queue, priority, mode; due whatever the clock says
 DELAYED = "live|delayed|"  # hook, queue, priority, mode; due at their time
-BLOCKED = "blocked|"  # hook, queue, priority, slot; their key's limit is reached
+BLOCKED = "blocked|"  # hook, queue, priority, slot; they wait for room under a key's limit, or for its turn
 HELD = "held|"  # hook; they wait for other jobs
 RUNNING = "live|running|"  # the runner's token
 
@@ -28,8 +28,13 @@ ATTEMPTS = "attempt|"
 # What a runner must know or act on.
 RUNNERS = "live|runner"  # at = when the lease ends
 PAUSED = "live|paused|"  # "hook" or "queue", name
-CLOSED_LIMITS = "live|limit|"  # hook, policy; at = when a task's limit lets the next job start
-KEY_LIMITS = "live|keylimit|"  # hook, policy; the keys that have blocked jobs; at = when a rate lets some in
+CLOSED_LIMITS = "live|limit|"  # owner, tag; at = when a limit without a key lets the next job start
+KEY_LIMITS = "live|keylimit|"  # owner, tag; the keys that have blocked jobs; at = when to let some in
+HOLDS = "live|hold|"  # a limit's name; at = until when nothing under it starts
+NEXT_TURNS = "live|turn|"  # hook, queue, priority, ""; fair keys with waiting jobs; at = their last turn
+FIRST_TURNS = "live|first-turn|"  # the same, for keys that have had none; at = when their first job was due
+TURNS = (NEXT_TURNS, FIRST_TURNS)
+ORPHANS = "live|orphans|"  # the children's hook; cancelled parents whose children have yet to be cancelled
 EXPIRIES = "live|expiry"  # at = when a job expires
 NEW_EDGES = "live|edge"  # dependencies that their parents do not know of yet
 RELEASES = "live|news"  # parents whose dependants have yet to be told
@@ -46,7 +51,8 @@ AWAIT_SUCCESS = "after|"  # the parent's key, as in the next three: edges to its
 AWAIT_END = "after-end|"
 SAW_FAILURE = "after-failed|"
 RESOLVED = "after-done|"
-TAGGED = "tag|"  # digest of a unique key
+BY_UNIQUE_KEY = "tag|"  # its digest, as in the next: entries that list jobs; at = the job's creation
+BY_TAG = "tagged|"
 OPTIONS = "option"
 EXPIRING = "expiring"  # anything that may be deleted once `at` has passed
 KEPT = "kept"  # anything that is only ever read by key
@@ -65,6 +71,8 @@ MOVED_MODE = "isolated,"  # stands before a lane's mode
 # A mode is nothing, or one of these for jobs that start one by one after a crash.
 SUSPECT = "suspect"
 REPEAT_SUSPECT = "repeat-suspect"
+RESERVED = "reserved"  # or this, for a job that a limit keeps room for
+FAIR_SLOT = "turn-"  # in a `BLOCKED` lane, starts the slot of a fair key
 
 STATES: dict[str, tuple[str, ...]] = {
     "waiting": (READY, DELAYED, BLOCKED, HELD, OLD_WAITING),
@@ -98,6 +106,10 @@ def parts(prefix: str, lane: str) -> list[str]:
 def waiting(lane: str) -> Waiting:
     hook, queue, priority, mode = parts("", lane)[-4:]
     return Waiting(hook, queue, int(priority), mode.removeprefix(MOVED_MODE))
+
+
+def is_fair_line(lane: str) -> bool:
+    return lane.startswith(BLOCKED) and lane.rpartition("|")[2].startswith(FAIR_SLOT)
 
 
 @lru_cache(maxsize=4096)

@@ -10,6 +10,16 @@ from uuid import UUID
 
 from pseudocron.model.checks import Span, check_int, check_name, nearest, to_span
 from pseudocron.model.errors import InvalidInput
+from pseudocron.model.job import TASK_PREFIX
+from pseudocron.model.limit import (
+    FromArgs,
+    Limit,
+    TaskLimit,
+    check_from_args,
+    check_limits,
+    check_rate,
+    tag_of,
+)
 from pseudocron.model.record import FOREVER, SECOND
 from pseudocron.util.coroutines import call_to_end
 
@@ -42,21 +52,27 @@ class PolicyOptions(TypedDict, total=False):
     """
     concurrency: int
     """How many of its jobs may run at once, across all runners. By default, no limit."""
-    concurrency_key: str | Callable[..., object]
+    concurrency_key: FromArgs
     """Count `concurrency` for each key, which makes its default 1.
 
     An arg's name, or a function that takes the args as one value and returns a string or number.
     """
     rate: tuple[int, Span]
     """`(starts, span)` across all runners, such as `(10, 60)` for ten a minute. By default, no limit."""
-    rate_key: str | Callable[..., object]
+    rate_key: FromArgs
     """Count `rate` for each key: an arg's name, or a function as for `concurrency_key`."""
+    limits: Sequence[Limit]
+    """Limits that it shares with other tasks. A job starts when all of them have room."""
+    fair_key: FromArgs
+    """Jobs of equal priority take turns by this key: an arg's name, or a function of the args."""
     queue: str
     """A name by which to pause jobs, or give them to certain processes. "default" by default."""
     expires: Span
     """Fail a job that is still waiting this span after it is due. By default, never."""
     unique_for: Span | Literal["forever"]
     """Keep a job's `unique` key for this span after a success, or "forever". By default, not at all."""
+    aliases: Sequence[str]
+    """The task's earlier names. Jobs that are stored or queued under one are this task's."""
     isolate: bool | None
     """True runs its jobs in a separate process, which outlives a web worker and can be stopped.
 
@@ -82,17 +98,34 @@ class Policy:
     isolate: bool = False
     isolate_is_set: bool = False  # the task has chosen, and so gets no advice
     concurrency: int = 0
-    concurrency_key: str | Callable[..., object] | None = None
+    concurrency_key: FromArgs | None = None
     rate: tuple[int, int] | None = None
-    rate_key: str | Callable[..., object] | None = None
+    rate_key: FromArgs | None = None
     queue: str = "default"
     priority: int = 0
     expires: int = 0
     unique_for: int = 0
+    aliases: tuple[str, ...] = ()
+    limits: tuple[TaskLimit, ...] = ()  # the registry adds the task's own
+    fair_key: FromArgs | None = None
 
     @property
-    def limited(self) -> bool:
-        return bool(self.concurrency or self.rate)
+    def limits_tag(self) -> str:
+        """Of the task's own limits."""
+        return tag_of(self.concurrency, self.rate, self.concurrency_key, self.rate_key)
+
+    def own_limits(self, hook: str) -> list[TaskLimit]:
+        """What `concurrency` and `rate` amount to. Each key has its own count, and so a limit of its own."""
+        none = TaskLimit(hook.removeprefix(TASK_PREFIX), hook, self.limits_tag, 0, None)
+        none = none._replace(earlier_owners=tuple(TASK_PREFIX + name for name in self.aliases))
+        whole, keyed = none._replace(concurrency=self.concurrency, rate=self.rate), []
+        if key := self.concurrency_key:
+            whole = whole._replace(concurrency=0)
+            keyed.append(none._replace(concurrency=self.concurrency, key=key, key_option="concurrency_key"))
+        if key := self.rate_key:
+            whole = whole._replace(rate=None)
+            keyed.append(none._replace(rate=self.rate, key=key, key_option="rate_key"))
+        return [whole, *keyed] if whole.concurrency or whole.rate else keyed
 
 
 DEFAULT = Policy()
@@ -141,21 +174,11 @@ def _backoff(value: Any) -> Callable[[int], int]:
     return lambda attempt: waits[min(attempt, len(waits)) - 1]
 
 
-def _limit_key(what: str, value: Any) -> str | Callable[..., object]:
-    return value if callable(value) else check_name(value, what)
-
-
 def _errors(value: Any) -> Errors:
     kinds = tuple(value) if isinstance(value, list | tuple) else (value,)
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
         raise InvalidInput("retry_on must be an exception class, or a tuple of them")
     return kinds
-
-
-def _rate(value: object) -> tuple[int, int]:
-    if not isinstance(value, list | tuple) or len(value) != 2:
-        raise InvalidInput("rate must be (starts, span), such as (10, 60) for ten a minute")
-    return check_int(value[0], "rate's starts", 1, UNLIMITED), to_span(value[1], "rate's span", zero=False)
 
 
 def _isolate(value: object) -> bool:
@@ -164,20 +187,29 @@ def _isolate(value: object) -> bool:
     return bool(value)
 
 
+def _aliases(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple):
+        raise InvalidInput(f'aliases must be a list, such as ["old_name"], not {type(value).__name__}')
+    return tuple(check_name(name, "an alias") for name in value)
+
+
 _CHECKS: dict[str, Callable[[Any], object]] = {
     "max_attempts": check_attempts,
     "backoff": _backoff,
     "retry_on": _errors,
     "timeout": lambda value: 0 if value is None else to_span(value, "timeout", zero=False),
     "concurrency": lambda value: check_int(value, "concurrency", 1, 10_000),
-    "concurrency_key": partial(_limit_key, "concurrency_key"),
-    "rate_key": partial(_limit_key, "rate_key"),
-    "rate": _rate,
+    "concurrency_key": partial(check_from_args, "concurrency_key"),
+    "rate_key": partial(check_from_args, "rate_key"),
+    "rate": check_rate,
+    "limits": check_limits,
+    "fair_key": partial(check_from_args, "fair_key"),
     "queue": check_queue,
     "priority": check_priority,
     "expires": lambda value: to_span(value, "expires", zero=False),
     "unique_for": check_unique_for,
     "isolate": _isolate,
+    "aliases": _aliases,
 }
 
 

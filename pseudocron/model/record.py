@@ -84,13 +84,22 @@ class _Source:
 _source = PerProcess(_Source)
 
 
-def new_id() -> str:
-    """An id that is never reused, and that sorts after every earlier id from this process."""
+def new_id(spare: int = 0) -> str:
+    """An id that is never reused, and that sorts after every earlier id from this process.
+
+    The `spare` ids that follow it, by `ids_from`, are the caller's too.
+    """
     source = _source.get()
     stamp = time.time_ns() // 1000
     with source.lock:
-        source.last = stamp = stamp if stamp > source.last else source.last + 1
+        stamp = stamp if stamp > source.last else source.last + 1
+        source.last = stamp + spare
     return f"{stamp:014x}{source.node}"
+
+
+def ids_from(first: str, places: range) -> list[str]:
+    stamp, node = int(first[:14], 16), first[14:]
+    return [f"{stamp + place:014x}{node}" for place in places]
 
 
 def new_rev() -> int:

@@ -45,7 +45,7 @@ def _queues(reading: Reading) -> Iterator[Metric]:
     known = {"default", *(handler.policy.queue for handler in list(registry.handlers.values()))}
     queues = defaultdict[str, list[str]](list, {queue: [] for queue in known})
     for lane in [*reading.snapshot.waiting, *runtime.store.lanes(lanes.BLOCKED)]:
-        if not lane.startswith(lanes.SCHEDULED):
+        if not lane.startswith((*lanes.SCHEDULED, *lanes.TURNS)):
             queues[lanes.waiting(lane).queue].append(lane)
     waited = dict.fromkeys(queues, 0)
     for one in reading.waiting_lanes:

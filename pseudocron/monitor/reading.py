@@ -99,7 +99,7 @@ class Reading:
             opens, events = snapshot.opens_at(hook), name.startswith(lanes.SCHEDULED)
             if snapshot.is_paused(hook, queue) or opens > self.now:
                 continue
-            if at < self.now and len(found) < _MOST_LANES_READ:
+            if at < self.now and len(found) < _MOST_LANES_READ and not name.startswith(lanes.TURNS):
                 # A job added with a time in the past has waited only since it was added.
                 for head in self.runtime.store.scan([name], 1, payloads=False):
                     added = read_schedule(head.body).since if events else read_job(head.body).created

@@ -2,8 +2,6 @@
 
 from collections import deque
 from collections.abc import Sequence
-from contextlib import nullcontext
-from contextvars import Context
 from functools import partial
 from itertools import islice, takewhile
 from operator import attrgetter
@@ -13,19 +11,22 @@ import msgspec
 
 from pseudocron.attempt.chain import Chains
 from pseudocron.attempt.claim import Claim
-from pseudocron.jobs import attachments
-from pseudocron.jobs.limits import Applicant, Limits, admit, limits_task, slots_of
+from pseudocron.jobs import attachments, turns
+from pseudocron.jobs.limits import Admission, Applicant, Limits, admit
 from pseudocron.jobs.snapshot import DueLane
 from pseudocron.jobs.transitions import Change
+from pseudocron.jobs.usage import Need, needs_of
 from pseudocron.model import lanes
 from pseudocron.model.errors import Fail
-from pseudocron.model.job import JobData, read_job
+from pseudocron.model.job import read_job
 from pseudocron.model.record import FOREVER, SECOND, Record, new_rev
 from pseudocron.runner.completer import KEY_OF_CLAIM, Completer
 from pseudocron.runner.executors import STALE, Executor
+from pseudocron.runner.keys import in_app_context
 from pseudocron.schedules import events
 from pseudocron.site.registry import registry
 from pseudocron.site.site import Site
+from pseudocron.stores.locks import stuck_count
 
 _ORDER = attrgetter("data.priority", "record.at", "record.key")
 
@@ -70,7 +71,8 @@ class Claimer:
         self._completer = completer
         self._chains = chains
         self._suspects: list[tuple[Claim, float]] = []
-        self._blocked = 0  # how many of the last claim's jobs were turned away
+        self._rotations: dict[str, turns.Rotation] = {}  # by their lane of first turns
+        self._blocked = 0  # how many of the last claim's jobs were blocked
         self.missed = False  # a claim came back empty, as it can while another runner's is under way
         self.found_damage = False
 
@@ -109,13 +111,19 @@ class Claimer:
     def claim_named(self, executor: Executor, plan: Plan, keys: list[str]) -> str:
         """Claim the first of these jobs that may start now. Returns its key, or nothing."""
         open_lanes = {due_lane.lane for due_lane in plan.due_lanes if self._may_start(due_lane)}
+        fair = {turns.first_turns_lane(due_lane.lane) for due_lane in plan.due_lanes if due_lane.fair}
+
+        def may_start(record: Record) -> bool:
+            if lanes.is_fair_line(record.lane):
+                return turns.first_turns_lane(record.lane) in fair
+            return record.lane in open_lanes and (
+                record.at <= plan.now or record.lane.startswith(lanes.READY)
+            )
 
         def take(change: Change) -> str:
             change.load(keys)
             for record in change.pick(list(filter(None, map(change.get, keys)))):
-                if record.lane in open_lanes and (
-                    record.at <= plan.now or record.lane.startswith(lanes.READY)
-                ):
+                if may_start(record):
                     return change.put(record.key, self._lane, record.at, record.body).key
             return ""
 
@@ -138,13 +146,14 @@ class Claimer:
     def _claim_alone(self, executor: Executor, plan: Plan, due_lane: DueLane, room: int) -> int:
         if not self._may_start(due_lane):
             return 0
-        policy = registry.policy(due_lane.hook)
+        whole = [Need(limit) for limit in registry.policy(due_lane.hook).limits if not limit.key]
         if due_lane.suspicion:
             room = min(executor.free, 1)
-        elif room > 1 and limits_task(policy):
+        elif room > 1 and whole:
             limits = Limits(Change(self._site.store, plan.now))
+            limits.load(whole)
             # At least one, since only an admission writes down that the limit is full.
-            room = min(room, max(limits.room(due_lane.hook, policy), 1))
+            room = min(room, *[max(limits.of(need).room_for_jobs, 1) for need in whole])
         due = FOREVER if due_lane.lane.startswith(lanes.READY) else plan.now
         return (
             self._claim(executor, [due_lane], plan.horizon if due_lane.kind else due, room) if room > 0 else 0
@@ -193,12 +202,25 @@ class Claimer:
                 claim.event = ticked[claim.record.key][1]
         else:
             limit = max(room, min(4 * self._blocked, MAX_BLOCKED)) if not group[0].suspicion else room
-            claims = self._hold(self._site.store.claim(names, due, limit, self._lane, new_rev()))
-        self.missed = self.missed or not claims
-        self._start(executor, claims, room)
-        return len(claims)
+            if group[0].fair:
+                claims = self._hold(self._take_turns(names[0], limit), in_order=True)
+            else:
+                claims = self._hold(self._site.store.claim(names, due, limit, self._lane, new_rev()))
+        taken = len(claims) if self._start(executor, claims, room) else 0
+        self.missed = self.missed or not taken
+        return taken
 
-    def _hold(self, records: list[Record]) -> list[Claim]:
+    def _take_turns(self, lane: str, room: int) -> list[Record]:
+        lane = turns.first_turns_lane(lane)
+        rotation = self._rotations.get(lane) or self._rotations.setdefault(lane, turns.Rotation(lane))
+        take = partial(rotation.take, room=room, into=self._lane)
+        # A try that finds only empty lines has removed them, unless an open transaction has locked a job.
+        while (keys := self._completer.with_outcomes(take)) == [] and not stuck_count():
+            pass
+        found = self._site.store.get(keys or [])
+        return [found[key] for key in keys or [] if key in found and found[key].lane == self._lane]
+
+    def _hold(self, records: list[Record], *, in_order: bool = False) -> list[Claim]:
         if not records:
             return []
         site, claims, hook, chain = self._site, [], None, None
@@ -214,12 +236,14 @@ class Claimer:
                 hook, chain = data.hook, self._chains.of(data.hook)
             args = attachments.read_new_args(site.store, data) if data.args or data.args_key else ""
             claims.append(Claim(record, data, args or record.payload, chain, now, clock_offset))
-        claims.sort(key=_ORDER)
+        if not in_order:
+            claims.sort(key=_ORDER)
         self._completer.hold(claims)
         return claims
 
-    def _start(self, executor: Executor, claims: list[Claim], room: int) -> None:
-        limited = {hook for hook in {one.data.hook for one in claims} if registry.policy(hook).limited}
+    def _start(self, executor: Executor, claims: list[Claim], room: int) -> bool:
+        """False if all of them went back to where they were, so that claiming again would be in vain."""
+        limited = {hook for hook in {one.data.hook for one in claims} if registry.policy(hook).limits}
         applying = [one for one in claims if one.data.hook in limited or one.data.slot or one.data.suspect]
         self._blocked = 0
         try:
@@ -237,18 +261,22 @@ class Claimer:
                 self._completer.add(claim)
             raise
         executor.submit(claims)
+        return bool(claims or self._blocked)
 
     def _admit(self, claims: list[Claim], room: int, free: int) -> set[Claim]:
         """Returns those that were blocked or handed back."""
-        applicants = Context().run(self._applicants, claims)
+        hooks = {one.data.hook for one in claims}
+        limits = [limit for hook in hooks for limit in registry.policy(hook).limits]
+        sources = [source for limit in limits for source in (limit.key, limit.cost)]
+        applicants = in_app_context(self._site, sources, partial(_applicants, claims))
         # A test's clock stands still while a job waits for its thread.
         lead = 0 if self._site.clock else int(STALE * SECOND)
 
-        def work(change: Change) -> tuple[Sequence[Claim], dict[str, tuple[Record, JobData]]]:
+        def work(change: Change) -> tuple[Sequence[Claim], Admission]:
             picked = change.pick(list(applicants), KEY_OF_CLAIM)
             return picked, admit(change, [applicants[one] for one in picked], room, free, lead)
 
-        picked, admitted = self._completer.exclusively(work, [one.record for one in applicants])
+        picked, (admitted, moved_on) = self._completer.exclusively(work, [one.record for one in applicants])
         turned_away, now = set(), monotonic()
         for claim in applicants:
             if entry := admitted.get(claim.record.key):
@@ -261,24 +289,20 @@ class Claimer:
         for claim in turned_away.difference(picked):
             self._completer.add(claim)
         if len(admitted) < room:
-            self._blocked = len(turned_away)
+            self._blocked = moved_on
         return turned_away
 
-    def _applicants(self, claims: list[Claim]) -> dict[Claim, Applicant]:
-        """A job whose args give no key for a limit is left out, and fails at its start."""
-        found = {}
-        policies = {one: registry.policy(one.data.hook) for one in claims}
-        calls_app = any(
-            callable(policy.concurrency_key) or callable(policy.rate_key) for policy in policies.values()
-        )
-        with self._site.job_context() if calls_app else nullcontext():
-            for claim, policy in policies.items():
-                try:
-                    slots = slots_of(policy, claim.args, claim.data.spread)
-                    found[claim] = Applicant(claim.record, policy, slots)
-                except Fail as error:
-                    claim.refusal = error
-        return found
+
+def _applicants(claims: list[Claim]) -> dict[Claim, Applicant]:
+    """A job whose args give no key for a limit, or too high a cost, is left out and fails at its start."""
+    found = {}
+    for claim in claims:
+        try:
+            claim.needs = needs_of(registry.policy(claim.data.hook), claim.args, claim.data.spread)
+            found[claim] = Applicant(claim.record, claim.needs)
+        except Fail as error:
+            claim.refusal = error
+    return found
 
 
 class BatchSize:

@@ -71,6 +71,7 @@ class Dispatcher:
         self._backlog_since = NEVER
         self._failing_since = 0.0
         self._strays = False  # our lane may hold jobs that we do not know of
+        self._holds: dict[str, int] = {}  # until when our own jobs have held each limit
         self._stopped = False  # jobs that have not started go back
         self.attempts = 0
 
@@ -107,6 +108,8 @@ class Dispatcher:
         if self.options.shutting_down if awaited else self._stopped or began >= self.options.stop_by:
             return None
         now = self.site.now() if self.site.clock else claim.clock_offset + int(began * SECOND)
+        if self._holds and any(now < self._holds.get(need.limit.name, 0) for need in claim.needs):
+            return None
         if data.expires and has_expired(data, data.started or now):
             claim.outcome = outcomes.expired(now)
             outcomes.log_expired(self.site, claim.record)
@@ -150,6 +153,9 @@ class Dispatcher:
             self.options.waker.wake()
         else:
             self._upkeep.sync_aside()
+
+    def hold(self, limit: str, until: int) -> None:
+        self._holds[limit] = max(until, self._holds.get(limit, 0))
 
     def begin_wait(self, claim: Claim, job: Job, forever: bool) -> None:
         self._waits.begin(claim, job, forever)
@@ -218,7 +224,7 @@ class Dispatcher:
         if self.executors.main.withdraw(only_stale=not self._stopped):
             self._batch.reset()
         # In a backlog of short jobs, the next batch is claimed first, and runs while the last is written.
-        if self._strays or not (self._batch.ahead and self._planner.backlog):
+        if self._strays or self._has_hold() or not (self._batch.ahead and self._planner.backlog):
             self._record()
         may_start_awaited = monotonic() < self._lease.valid_until and not self.options.shutting_down
         wants_jobs = not self._stopped or (bool(self._waits.needed) and may_start_awaited)
@@ -229,6 +235,10 @@ class Dispatcher:
             raise StoreError(LOCKED)  # the transaction may be our caller's, so this wait must have an end
         self._failing_since = 0.0
         return claimed or recorded or upkeep
+
+    def _has_hold(self) -> bool:
+        """A hold is written with its job's outcome, and other runners know of it only then."""
+        return bool(self._holds) and max(self._holds.copy().values()) > self.site.now()
 
     def _keep_lease(self) -> None:
         lease = self._lease

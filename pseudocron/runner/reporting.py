@@ -46,8 +46,12 @@ class Reporter:
                 message = "Job %s (%s) ended after another runner took it over, so this outcome is dropped"
                 site.log(logging.WARNING, message, claim.id, data.name, job=claim.log_fields)
             made_work = made_work or bool(outcome and outcome.extra and outcome.extra.adds_jobs)
-            if not stored or data.holds or data.dependants or not stored.lane.startswith(lanes.DONE):
-                made_work = True  # a job went back, a limit has room again, or a dependant or a retry waits
+            is_awaited = data.holds or data.dependants or data.parent
+            if not stored or is_awaited or not stored.lane.startswith(lanes.DONE):
+                made_work = True  # a job went back, a limit has room again, or another job or a retry waits
+                if stored and outcome and outcome.new_children and signals.job_enqueued.receivers:
+                    for child in outcome.new_children:
+                        self.signals.send(signals.job_enqueued, inline, job=Job(site, child))
                 if stored and outcome and outcome.cut_off:
                     status.note_cut_off(site, claim.id, data.hook, data.cut_offs + 1)
         self.pruner.history_grew(len(recorded))

@@ -7,9 +7,10 @@ from time import monotonic
 
 from pseudocron.attempt.chain import needs_loop
 from pseudocron.attempt.claim import Claim, RunningAttempt
-from pseudocron.jobs import status
+from pseudocron.jobs import children, status
 from pseudocron.jobs.job import Job
 from pseudocron.jobs.outcomes import Outcome, cut_off, timed_out
+from pseudocron.jobs.usage import Need
 from pseudocron.model import lanes
 from pseudocron.model.errors import Fail, JobTimedOut, StoreError
 from pseudocron.runner.completer import Completer
@@ -161,7 +162,7 @@ class Waits:
     def __init__(self) -> None:
         self.needed: dict[Claim, list[str]] = {}  # keys of the waiting jobs that must run for its wait to end
         self._endless: dict[Claim, Job] = {}  # what each waits for with no timeout
-        self._for_slot: set[Claim] = set()  # those that wait for a job that needs the slot that they hold
+        self._for_slot: dict[Claim, Need] = {}  # those that wait for a job that needs what they hold
 
     def begin(self, claim: Claim, job: Job, forever: bool) -> None:
         """Raises if an endless wait could never end."""
@@ -176,6 +177,8 @@ class Waits:
                 self._refuse_deadlock(claim, job, one)
             if one.data.blockers:
                 unseen += one.blocked_by
+            elif unended := children.first_unended(one.site.store, one.data):
+                unseen += [Job(one.site, child) for child in unended]
             elif one.state == "waiting":
                 keys.append(one.record.key)
             elif forever:
@@ -185,7 +188,7 @@ class Waits:
 
     def end(self, claim: Claim) -> None:
         self._endless.pop(claim, None)
-        self._for_slot.discard(claim)
+        self._for_slot.pop(claim, None)
 
     def _refuse_deadlock(self, claim: Claim, awaited: Job, needed: Job) -> None:
         if needed.id == claim.id:
@@ -203,17 +206,20 @@ class Waits:
 
     def _needs_our_slot(self, claim: Claim, job: Job) -> bool:
         """True once every slot of the limit is held by a job that waits in this way."""
-        data = claim.data
-        if not data.holds or job.hook != data.hook:
-            return False
-        blocked = job.record.lane.startswith(lanes.BLOCKED)
-        if any(data.holds) and not (blocked and lanes.waiting(job.record.lane).mode in data.holds):
-            return False
-        self._for_slot.add(claim)
-        stuck = [
-            one for one in list(self._for_slot) if (one.data.hook, one.data.holds) == (data.hook, data.holds)
-        ]
-        return len(stuck) >= registry.policy(data.hook).concurrency
+        for need in claim.needs:
+            if need.limit.concurrency and _is_under(job, need):
+                self._for_slot[claim] = need
+                stuck = [one for one in list(self._for_slot.values()) if one.record_key == need.record_key]
+                if sum(one.cost for one in stuck) >= need.limit.concurrency:
+                    return True
+        return False
+
+
+def _is_under(job: Job, need: Need) -> bool:
+    if need.key:
+        lane = job.record.lane
+        return lane.startswith(lanes.BLOCKED) and lanes.waiting(lane).mode == need.slot_for(job.hook)
+    return any(not one.key and one.owner == need.limit.owner for one in registry.policy(job.hook).limits)
 
 
 def _blocks_loop(attempt: RunningAttempt | None) -> bool:

@@ -22,9 +22,11 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from pseudocron.args.classes import signature_of
 from pseudocron.args.results import convert_result
 from pseudocron.args.signatures import Signature
+from pseudocron.args.values import decode, encode
 from pseudocron.model.checks import check_int, check_name
-from pseudocron.model.errors import InvalidInput
-from pseudocron.model.job import TASK_PREFIX
+from pseudocron.model.errors import Fail, InvalidInput
+from pseudocron.model.job import TASK_PREFIX, JobData
+from pseudocron.model.limit import TaskLimit
 from pseudocron.model.policy import DEFAULT, Policy, check_policy
 from pseudocron.recurrence import Recurrence
 
@@ -196,6 +198,8 @@ class Callback(NamedTuple):
 class Handler(NamedTuple):
     """All the callbacks of one hook, and the policy that their options add up to."""
 
+    hook: str
+    aliases: tuple[str, ...]  # other hooks that it asks to handle
     callbacks: tuple[Callback, ...]  # as a job calls them: with stored args, for a result to store
     policy: Policy
     registered: tuple[Callback, ...]  # as they were given, which is how actions and filters call them
@@ -219,8 +223,9 @@ class Naming:
     def name_task(self, function: Callable[..., Any]) -> str:
         return getattr(function, "__name__", "")
 
-    def after_change(self, hook: str) -> None:
-        """A hook's callbacks have changed."""
+    def default_aliases(self, hook: str) -> tuple[str, ...]:
+        """Hooks that are this task's too, unless another task has or asks for them."""
+        return ()
 
     def import_handler(self, hook: str) -> Handler | None:
         """For a stored job whose hook has no handler yet."""
@@ -233,7 +238,8 @@ class Registry:
     schedules: dict[str, Declaration] = field(default_factory=dict)
     version: int = 0  # grows with every change
 
-    aliases: dict[str, str] = field(default_factory=dict)  # hooks that share the handler of another
+    # For each alias, the hooks that have asked for it. `handlers` has it too, with its task's handler.
+    _askers: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     naming: Naming = field(default_factory=Naming)
     # By name, what registers another library's tasks and schedules. Each is given a hook that is wanted.
     sources: dict[str, Callable[[str], None]] = field(default_factory=dict)
@@ -306,37 +312,105 @@ class Registry:
                 self.set(hook, kept)
 
     def set(self, hook: str, callbacks: list[Callback]) -> None:
-        policy = DEFAULT
-        for callback in callbacks:
-            policy = replace(policy, **callback.options) if callback.options else policy
-            if callable(key := callback.options.get("concurrency_key")):
-                policy = replace(policy, concurrency_key=callback.signature.limit_key(key))
-            if callable(key := callback.options.get("rate_key")):
-                policy = replace(policy, rate_key=callback.signature.limit_key(key))
+        policy = _policy_of(hook, callbacks)
+        old, handler = self.handlers.get(hook), None
         if callbacks:
             registered = tuple(sorted(callbacks, key=lambda one: one.priority))
             for_jobs = tuple(one._replace(function=one.signature.run) for one in registered)
-            self.handlers[hook] = Handler(for_jobs, policy, registered)
+            aliases = (*_alias_hooks(hook, policy), *self.naming.default_aliases(hook))
+            handler = Handler(hook, tuple(dict.fromkeys(aliases)), for_jobs, policy, registered)
+            self._refuse_taken_names(handler)
+            self._refuse_other_limits(handler)
+            self.handlers[hook] = handler
         else:
             self.handlers.pop(hook, None)
             self.schedules.pop(hook, None)
+        for alias in handler.aliases if handler else ():
+            if hook not in self._askers[alias]:
+                self._askers[alias].append(hook)
+        for alias in [hook, *(old.aliases if old else ()), *(handler.aliases if handler else ())]:
+            self._assign_alias(alias)
         self.version += 1
-        self.naming.after_change(hook)
+
+    def _refuse_taken_names(self, handler: Handler) -> None:
+        given = _alias_hooks(handler.hook, handler.policy)
+        for hook in handler.hook, *given:
+            other = self.handlers.get(hook)
+            if other is None or other.hook == handler.hook:
+                continue
+            if hook in (other.hook, *_alias_hooks(other.hook, other.policy)):
+                name, one, two = (one.removeprefix(TASK_PREFIX) for one in (hook, other.hook, handler.hook))
+                raise InvalidInput(f"The name {name!r} is given to both {one!r} and {two!r}. Drop one alias")
+
+    def _refuse_other_limits(self, handler: Handler) -> None:
+        tags = {one.owner: one.tag for one in handler.policy.limits if one.owner != handler.hook}
+        for other, limit in self.limits() if tags else ():
+            if other.hook != handler.hook and tags.get(limit.owner, limit.tag) != limit.tag:
+                raise InvalidInput(
+                    f"{other.hook.removeprefix(TASK_PREFIX)!r} has another limit named {limit.name!r}. Make "
+                    "one Limit and give it to both tasks, or give each a name of its own"
+                )
+
+    def limits(self) -> list[tuple[Handler, TaskLimit]]:
+        """Each task with each limit that it is under."""
+        handlers = [handler for hook, handler in list(self.handlers.items()) if handler.hook == hook]
+        return [(handler, limit) for handler in handlers for limit in handler.policy.limits]
+
+    def _assign_alias(self, alias: str) -> None:
+        if self.callbacks(alias):
+            return  # it has a handler of its own
+        askers = [self.handlers[hook] for hook in self._askers.get(alias, ()) if self.callbacks(hook)]
+        askers = [one for one in askers if alias in one.aliases]
+        askers = [one for one in askers if alias in _alias_hooks(one.hook, one.policy)] or askers
+        if len(askers) == 1:
+            self.handlers[alias] = askers[0]
+        else:  # with several, a guess could run the wrong one
+            self.handlers.pop(alias, None)
+
+    def own_hook(self, hook: str) -> str:
+        """For an alias, the hook of its task. For any other hook, itself."""
+        handler = self.handlers.get(hook)
+        return handler.hook if handler else hook
+
+    def hooks_of(self, hook: str) -> list[str]:
+        """Every hook under which this one's task has jobs, its own first."""
+        if (handler := self.handlers.get(hook)) is None:
+            return [hook]
+        return [handler.hook, *[one for one in handler.aliases if self.handlers.get(one) is handler]]
 
     def callbacks(self, hook: str) -> tuple[Callback, ...]:
+        """An alias has none of its own."""
         handler = self.handlers.get(hook)
-        return handler.registered if handler and hook not in self.aliases else ()
+        return handler.registered if handler and handler.hook == hook else ()
 
     def dump_args(self, hook: str, args: Sequence[Any]) -> Sequence[Any]:
         """The stored form of a hook's positional args, by its first callback that has annotations."""
-        for callback in self.callbacks(self.aliases.get(hook, hook)):
+        for callback in self.callbacks(self.own_hook(hook)):
             if callback.signature.converters:
                 return callback.signature.dump(args)
         return args
 
+    def check_args(self, job: JobData, stored: Any) -> None:
+        """Raise `Fail` if this job's handler could not be called with these stored args."""
+        for callback in self.callbacks(self.own_hook(job.hook)):
+            callback.signature.check(*(stored if job.spread else [stored]))
+
+    def encode_args(self, job: JobData, args: Any) -> str:
+        """New args for a stored job. Raises `InvalidInput` if its handler could not be called with them."""
+        if job.spread and not isinstance(args, list | tuple):
+            raise InvalidInput("The args of an event's or a schedule's run must be a list")
+        self.find(job.hook)
+        stored = list(self.dump_args(job.hook, args if job.spread else [args]))
+        text = encode(stored if job.spread else stored[0])
+        try:
+            self.check_args(job, decode(text))
+        except Fail as error:
+            raise InvalidInput(str(error)) from None
+        return text
+
     def load_result(self, hook: str, stored: Any) -> Any:
         """A stored result, by the hook's last callback whose return annotation needs a conversion."""
-        for callback in reversed(self.callbacks(self.aliases.get(hook, hook))):
+        for callback in reversed(self.callbacks(self.own_hook(hook))):
             if callback.signature.result.converts:
                 return convert_result(callback.signature.result.load, stored)
         return stored
@@ -351,6 +425,34 @@ class Registry:
 
 
 registry = Registry()
+
+
+def _policy_of(hook: str, callbacks: list[Callback]) -> Policy:
+    """What the callbacks' options add up to. Each reads keys and costs by its own signature."""
+    options: dict[str, Any] = {}
+    for callback in callbacks:
+        options.update(callback.options)
+        for name in callback.options.keys() & {"concurrency_key", "rate_key", "fair_key"}:
+            options[name] = callback.signature.reader(name, options[name])
+        if "limits" in callback.options:
+            options["limits"] = [_as_read_by(callback.signature, limit) for limit in options["limits"]]
+    if not options:
+        return DEFAULT
+    policy = Policy(**options)
+    return replace(policy, limits=(*policy.own_limits(hook), *policy.limits))
+
+
+def _as_read_by(signature: Signature, limit: TaskLimit) -> TaskLimit:
+    return limit._replace(
+        key=limit.key and signature.reader(f"The key of the limit {limit.name!r}", limit.key),
+        cost=limit.cost and signature.reader(f"The cost of the limit {limit.name!r}", limit.cost),
+    )
+
+
+def _alias_hooks(hook: str, policy: Policy) -> list[str]:
+    if policy.aliases and not hook.startswith(TASK_PREFIX):
+        raise InvalidInput(f"aliases is an option of tasks, and {hook!r} is no task's hook")
+    return [TASK_PREFIX + name for name in policy.aliases if TASK_PREFIX + name != hook]
 
 
 def _unused_label(label: str, callbacks: list[Callback]) -> str:

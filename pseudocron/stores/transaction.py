@@ -78,6 +78,10 @@ class Transaction:
         self._changed[key] = record
         return record
 
+    def put_all(self, records: Iterable[Record]) -> None:
+        for one in records:
+            self.put(one.key, one.lane, one.at, one.body, one.payload)
+
     @property
     def has_changes(self) -> bool:
         return bool(self._changed)

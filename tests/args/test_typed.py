@@ -30,7 +30,7 @@ from pseudocron import (
     schedule_single_event,
     task,
 )
-from pseudocron.jobs.limits import slots_of
+from pseudocron.jobs.usage import needs_of
 from pseudocron.site.registry import registry
 from pseudocron.testing import Harness
 
@@ -251,7 +251,7 @@ def test_a_concurrency_key_is_made_from_typed_args(local_cron, key):
 
     jobs = work.enqueue_many([{}, {"size": Size.SMALL}, {"size": Size.LARGE}])
     policy = registry.policy("my_execute_task_work")
-    default, small, large = (slots_of(policy, job.record.payload, False) for job in jobs)
+    default, small, large = (needs_of(policy, job.record.payload, False) for job in jobs)
     assert default == small != large
     assert run_due() == 3
 

@@ -96,7 +96,8 @@ class Intake:
         self._records: dict[str, list[Record]] = {}
 
     def add(self, data: JobData, payload: str, message_id: str | bytes | None) -> None:
-        records = enqueue.with_expiries(data, enqueue.draft(data, [payload]))
+        records = enqueue.draft(data, [payload])
+        records += enqueue.entries(data, records)
         if message_id:
             key = f"message:{quote(message_id)}"
             records.append(Record(key, lanes.EXPIRING, data.created + REMEMBER, "null"))

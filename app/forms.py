@@ -19,8 +19,8 @@ def field(name: str, limit: int = 200) -> str:
 
 
 def page_reference() -> str:
-    """Names one copy of the page. It is part of the page's URL, so Back finds the same one."""
-    return request.values.get("reference") or uuid4().hex
+    """Names one copy of the page. It is never in the URL, which several people may share."""
+    return request.form.get("reference") or uuid4().hex
 
 
 def submission_key(*values: str) -> UUID:
@@ -31,5 +31,5 @@ def submission_key(*values: str) -> UUID:
 def back_to_page(*, repeated: bool) -> Response:
     """Go to a new copy of the page, from which the same values count as a new submission."""
     use = request.blueprint
-    url = url_for("index", reference=uuid4().hex, repeated=use if repeated else None, _anchor=use)
+    url = url_for("index", received=use, repeated="yes" if repeated else None, _anchor=use)
     return redirect(url, 303)

@@ -1,5 +1,13 @@
-// Puts the page's reference in its URL, so that Back and reload show the same copy. See forms.py.
-history.replaceState(null, "", document.body.dataset.url + location.hash);
+// Back may fetch the page again, so its reference is kept with this entry of the tab's history. See forms.py.
+const fields = document.querySelectorAll("[name=reference]");
+const reference = history.state?.reference ?? fields[0].value;
+for (const field of fields) field.value = reference;
+history.replaceState({ reference }, "", document.body.dataset.url + location.hash);
+
+// The second click of a double click can land on the next page, where the browser would complain of an empty form.
+addEventListener("click", (event) => {
+  if (event.detail > 1 && event.target.closest("button")) event.preventDefault();
+});
 
 // Keeps the lists current without a reload, and leaves the forms alone.
 async function refresh() {

@@ -1,6 +1,7 @@
 """Chromium against the demo. No job runs, so what is queued is what the forms asked for."""
 
 import threading
+from urllib.parse import urljoin
 
 import pytest
 from playwright.sync_api import expect
@@ -14,7 +15,7 @@ FORMS = {
     "orders": {"item": "Kettle"},
     "profiles": {"name": "Bob", "licence": "2"},
 }
-REPEATED = "That was received already"
+REPEATED = "Received, thank you. It came more than once, and counts once."
 
 
 @pytest.fixture(scope="module")
@@ -75,10 +76,33 @@ def test_a_double_click_adds_one_job_wherever_its_second_click_lands(demo, visit
         fill(page, use)
         with page.expect_navigation():
             page.dblclick(f"#{use} button")
+        expect(page.locator(f"#{use} [role=status]")).to_have_text("Received, thank you.")
         for button in page.locator("button").all():  # a slower second click, on the next page
             button.click()
         assert queued(demo) == count
     assert len(demo.harness.enqueued("check_address")) == 1  # the browser's own address
+
+
+def test_a_late_second_click_brings_no_complaint_of_an_empty_form(visit):
+    page = visit()
+    page.evaluate("addEventListener('invalid', () => (window.complained = true), true)")
+    page.hover("#orders button")
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    assert not page.evaluate("window.complained")
+
+
+def test_a_bookmark_is_a_new_copy_of_the_page(demo, visit):
+    page = visit()
+    submit(page, "orders")
+    bookmark = page.url
+    assert "?" not in bookmark
+    for address in bookmark, urljoin(bookmark, "/?reference=old"):
+        for _ in range(2):
+            page.goto("about:blank")
+            page.goto(address)
+            submit(page, "orders")
+    assert queued(demo) == 5
 
 
 def test_bad_input_is_explained_beside_its_form_and_can_be_mended(demo, visit):

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from django.apps import apps
 from django.conf import settings
 from django.core import checks
 
@@ -37,12 +38,19 @@ def _store(runtime: DjangoRuntime) -> Iterator[Any]:
 
 def _entry_point(runtime: DjangoRuntime) -> Iterator[Any]:
     """Reads the source, since importing wsgi.py may patch the process or start an agent."""
-    if runtime.settings.trigger == "off" or runtime.settings.produce_only:
-        return
-    paths = [getattr(settings, name, None) for name in ("WSGI_APPLICATION", "ASGI_APPLICATION")]
-    files = [file for path in paths if path and (file := _source_of(path.rpartition(".")[0]))]
+    wsgi, asgi = _source_of("WSGI_APPLICATION"), _source_of("ASGI_APPLICATION")
+    files = [file for file in (wsgi, asgi) if file]
     files += [file.with_name("asgi.py") for file in files]
-    if files and not any(file.is_file() and b"PseudoCron(" in file.read_bytes() for file in files):
+    wrapped = [file for file in files if file.is_file() and b"PseudoCron(" in file.read_bytes()]
+    served = asgi if apps.is_installed("daphne") else wsgi  # by runserver, which Daphne replaces
+    if wrapped and served and served not in wrapped:
+        yield checks.Warning(
+            f"{wrapped[0].name} wraps the site, but runserver serves {served}, which does not. Under "
+            "runserver, no job runs and there is no dashboard.",
+            hint=f"End {served.name} with `application = PseudoCron(application)` too.",
+            id="pseudocron.W003",
+        )
+    if files and not wrapped and runtime.settings.trigger != "off" and not runtime.settings.produce_only:
         yield checks.Warning(
             f"{files[0]} does not wrap the site, so no job runs and there is no dashboard.",
             hint="End it with `application = PseudoCron(application)`. If only `manage.py cron worker` is to "
@@ -51,9 +59,10 @@ def _entry_point(runtime: DjangoRuntime) -> Iterator[Any]:
         )
 
 
-def _source_of(module: str) -> Path | None:
+def _source_of(setting: str) -> Path | None:
+    """The file of the application that a setting names."""
     try:
-        spec = find_spec(module)
+        spec = find_spec((getattr(settings, setting, None) or "").rpartition(".")[0])
     except (ImportError, ValueError):
         return None
     return Path(spec.origin) if spec and spec.origin else None

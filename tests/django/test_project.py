@@ -176,6 +176,22 @@ def test_checks_name_what_is_miswired(site):
     assert "Django's PSEUDOCRON is unknown. Did you mean 'threads'" in site.manage("check", code=1)
 
 
+def test_a_check_says_that_runserver_serves_a_file_that_is_not_wrapped(site):
+    site.write("mysite/asgi.py", "application = PseudoCron(application)")
+    site.write("mysite/wsgi.py", "application = None")
+    site.write("daphne/__init__.py", "")
+    site.script("""
+        from django.core.checks import run_checks
+        from django.test import modify_settings, override_settings
+
+        (warning,) = run_checks()
+        assert warning.id == "pseudocron.W003" and "End wsgi.py with" in warning.hint
+        with modify_settings(INSTALLED_APPS={"prepend": "daphne"}):
+            with override_settings(ASGI_APPLICATION="mysite.asgi.application"):
+                assert run_checks() == []
+    """)
+
+
 def test_a_setting_that_only_the_server_would_see_is_refused(site):
     site.configure("PSEUDOCRON = {'threads': 2}")
     site.script("""

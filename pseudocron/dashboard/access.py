@@ -4,43 +4,23 @@ A visitor comes in with the session cookie that a sign-in link gave them, or bec
 `dashboard_auth` callback admits them.
 """
 
-import copy
 import hmac
-import io
-import logging
 import secrets
 from base64 import urlsafe_b64decode, urlsafe_b64encode
-from collections.abc import Callable
-from wsgiref.types import WSGIEnvironment
 
-from flask import Flask, abort, after_this_request, g, redirect, render_template, request
+from flask import abort, after_this_request, current_app, g, redirect, render_template, request
 from flask.typing import ResponseReturnValue
-from werkzeug.exceptions import HTTPException
-from werkzeug.middleware.proxy_fix import ProxyFix
 from werkzeug.wrappers import Response
 
-from pseudocron.dashboard import DashboardUser
+from pseudocron.context import EXTENSION
+from pseudocron.dashboard import DashboardUser, outside
+from pseudocron.dashboard.host_login import HostLogin
 from pseudocron.model.job import storable
 from pseudocron.runtime import Runtime
-from pseudocron.util.coroutines import call_to_end
 from pseudocron.web import tokens
-from pseudocron.web.middleware import inner_app
-
-# None: not signed in. A response is the host's own way of saying no, such as a redirect to its login page.
-Answer = DashboardUser | bool | Response | None
 
 SESSION_LIFETIME = 12 * 3600
 _NAME_BYTES = 100  # a session's token holds the name
-
-_HOW_TO_SIGN_IN = """To get a sign-in link, run this on the server:
-
-    pseudocron --app MODULE:NAME dashboard-link
-"""
-
-
-def plain(text: str, status: int) -> Response:
-    """A plain-text reply, for visitors who may load nothing, not even the stylesheet."""
-    return Response(text, status, mimetype="text/plain")
 
 
 class Access:
@@ -48,14 +28,17 @@ class Access:
 
     def __init__(self, runtime: Runtime) -> None:
         callback = runtime.settings.dashboard_auth
-        # Flask can await a function only if asgiref is installed, and never a lambda's coroutine.
-        self._host = _HostLogin(runtime, lambda: call_to_end(callback)) if callback else None
+        self._host = HostLogin(runtime, callback) if callback else None
         self._runtime = runtime
 
     def refusal(self) -> Response | None:
-        """None if the visitor may come in. Then `g.who` names them, and `g.session` is set by a link."""
-        g.session = None
-        if request.endpoint == "static" and (self._signed_session() or self._signed_link()):
+        """None if the visitor may come in.
+
+        Then `g.who` names them, and `g.read_only` says whether they may only view. A link sets `g.session`,
+        and a `DashboardUser` is `g.user`.
+        """
+        g.session, g.user, g.read_only = None, None, False
+        if request.endpoint == "static" and (self._signed_sessions() or self._signed_link()):
             # The store is not asked, since the page that says it is down needs the stylesheet too.
             g.admitted = True
             return None
@@ -68,34 +51,40 @@ class Access:
             g.host_answered = True
             return answer
         if not answer:
-            return plain(_why_refused(answer), 403)
-        g.who = _name(answer) if isinstance(answer, DashboardUser) else "someone (dashboard)"
-        g.admitted = True
+            return _refuse(answer)
+        g.who, g.admitted = "someone (dashboard)", True
+        if isinstance(answer, DashboardUser):
+            g.user, g.who, g.read_only = answer, _name(answer), bool(answer.read_only)
         return None
 
     def _signed_link(self) -> tokens.Token | None:
         return tokens.read(self._runtime, "sign-in", request.args.get("token", ""))
 
-    def _signed_session(self) -> tokens.Token | None:
-        return tokens.read(self._runtime, "session", read_cookie("session"))
+    def _signed_sessions(self) -> list[tokens.Token]:
+        # Every site's cookie is tried. The name of ours needs the secret, and a stranger must cause no read.
+        texts = [text for name, text in request.cookies.items() if name.startswith("pseudocron_session")]
+        return [session for text in texts if (session := tokens.read(self._runtime, "session", text))]
 
     def _live_session(self) -> tokens.Token | None:
-        if (session := self._signed_session()) is None:
-            return None
-        g.may_see_errors = True  # so that they are told if the store fails on the next line
-        return session if tokens.is_live(self._runtime, session) else None
+        for session in self._signed_sessions():
+            g.may_see_errors = True  # so that they are told if the store fails on the next line
+            if tokens.is_live(self._runtime, session):
+                return session
+        return None
 
     def form_token(self) -> str:
         """The CSRF token. It is signed, so a sibling domain that plants our cookie cannot forge it."""
         if "browser" not in g:
-            g.browser = read_cookie("session" if g.session else "browser")
+            g.browser = g.session.spent_key if g.session else read_cookie("browser")
             g.browser = g.browser or write_cookie("browser", secrets.token_hex(16))
         return tokens.mac(self._runtime, "form", g.browser)
 
-    def check_form(self) -> None:
+    def check_change(self) -> None:
+        if g.read_only and request.endpoint != "sign-out":
+            abort(403, f"You are signed in as {g.who}, who may only view this dashboard.")
         given = request.form.get("csrf", "")
         if _is_foreign() or not hmac.compare_digest(given.encode(), self.form_token().encode()):
-            abort(403, "That form is out of date or came from another site. Nothing was changed.")
+            abort(403, "That form is out of date or came from another site.")
 
     def sign_in(self) -> ResponseReturnValue:
         """Show a button that uses the link up. A GET does not, since chat and mail programs preview links."""
@@ -114,17 +103,24 @@ class Access:
         if self._live_session():
             return redirect("./", 303)
         if link:
-            return plain(
-                f"This sign-in link has been used or revoked. A link works once.\n\n{_HOW_TO_SIGN_IN}", 403
-            )
-        return plain(f"This sign-in link has expired, or is not for this site.\n\n{_HOW_TO_SIGN_IN}", 403)
+            why = "This sign-in link has been used or revoked. A link works once."
+        else:
+            why = "This sign-in link has expired, or is not for this site."
+        return outside.page(403, "This link does not work", why, how_to_sign_in=True)
 
     def sign_out(self) -> Response:
-        if not g.session:
+        if request.method != "POST":  # a login page sends the visitor back here, if their session had ended
+            return redirect("./", 303)
+        if g.session:
+            tokens.spend(self._runtime, g.session)
+            write_cookie("session", "", 0)
+            return outside.page(200, "You have signed out", how_to_sign_in=True)
+        if not (self._host and g.user and g.user.sign_out):
             abort(400, "You came in by the app's own login, so sign out there.")
-        tokens.spend(self._runtime, g.session)
-        write_cookie("session", "", 0)
-        return plain(f"You have signed out.\n\n{_HOW_TO_SIGN_IN}", 200)
+        if (reply := self._host.sign_out()) is not None:
+            g.host_answered = True
+            return reply
+        return outside.page(200, "You have signed out", link=("Sign in again", "./"))
 
 
 def _is_foreign() -> bool:
@@ -136,105 +132,35 @@ def _name(user: DashboardUser) -> str:
     return storable(str(user.name), 200) or "someone (dashboard)"
 
 
-def _why_refused(answer: DashboardUser | bool | None) -> str:
+def _refuse(answer: DashboardUser | bool | None) -> Response:
     if answer is None:
-        return f"You are not signed in to this dashboard.\n\n{_HOW_TO_SIGN_IN}"
+        return outside.page(403, "You are not signed in to this dashboard", how_to_sign_in=True)
     right = "see this page" if request.method in ("GET", "HEAD") else "make changes here. Nothing was changed"
     if isinstance(answer, DashboardUser):
-        return f"You are signed in as {_name(answer)}, but do not have the right to {right}.\n"
-    advice = f"Sign in to the app as someone who has it.\n{_HOW_TO_SIGN_IN}"
-    return f"You do not have the right to {right}.\n\n{advice}"
+        why = f"You are signed in as {_name(answer)}, but do not have the right to {right}."
+        back = (answer.back_label, answer.back_url) if answer.back_url else None
+        return outside.page(403, "Not allowed", why, link=back)
+    why = f"You do not have the right to {right}. Sign in to the app as someone who has it."
+    return outside.page(403, "Not allowed", why, how_to_sign_in=True)
 
 
-class _HostLogin:
-    """Calls `dashboard_auth` inside a request context of the host app, as one of its views would run."""
-
-    def __init__(self, runtime: Runtime, callback: Callable[[], object]) -> None:
-        self._runtime = runtime
-        self._callback = callback
-        self._app = runtime.app or Flask(__name__, static_folder=None)
-        # Without the app's ProxyFix, a callback that checks `request.remote_addr` would see the proxy.
-        self._fix = copy.copy(_proxy_fix(runtime))
-        if self._fix:
-            self._fix.app = lambda environ, start_response: ()
-
-    def _environ(self) -> WSGIEnvironment:
-        """The request as the host's own views would see it, less the body, which is the dashboard's."""
-        environ = {**request.environ, "wsgi.input": io.BytesIO(), "CONTENT_LENGTH": "0"}
-        if self._fix and "werkzeug.proxy_fix.orig" not in environ:
-            self._fix(environ, lambda *_: lambda _: None)
-        return environ
-
-    def ask(self) -> Answer:
-        try:
-            with self._app.request_context(self._environ()) as context:
-                # A catch-all route must not make the host's hooks treat this as one of its own views.
-                context.request.url_rule = context.request.view_args = None
-                return self._verdict()
-        except Exception as error:
-            self._runtime.log.seldom(
-                "dashboard_auth",
-                logging.ERROR,
-                "dashboard_auth failed, so the visitor was refused",
-                error=error,
-            )
-            return False
-
-    def _verdict(self) -> Answer:
-        app = self._app
-        answer: object
-        try:
-            # Many apps load their user in a before_request hook. One that answers has said no.
-            if (early := app.preprocess_request()) is not None:
-                return app.finalize_request(early)
-            answer = app.ensure_sync(self._callback)()
-        except HTTPException as error:
-            return app.finalize_request(app.handle_user_exception(error))
-        if isinstance(answer, Response | tuple):
-            return app.finalize_request(answer)
-        if answer is None or isinstance(answer, DashboardUser):
-            return answer
-        # An anonymous user, an uncalled method and the text "Forbidden" are all truthy, so only True admits.
-        # So does 1, which is how SQLite and MySQL give a boolean column.
-        if (yes := isinstance(answer, int) and answer == 1) or not answer:
-            return yes
-        self._runtime.log.seldom(
-            "dashboard_auth",
-            logging.WARNING,
-            "dashboard_auth returned a %s, so the visitor was refused. Return True to let one in, "
-            "as in `return bool(user.is_admin)`.",
-            answer.__class__.__name__,  # which sees through a proxy such as current_user
-        )
-        return False
-
-
-def _proxy_fix(runtime: Runtime) -> ProxyFix | None:
-    """The app's ProxyFix, if it lies inside our middleware and so never sees the dashboard's requests."""
-    layer: object
-    for layer in runtime.owner, runtime.app and runtime.app.wsgi_app:
-        for _ in range(20):
-            if isinstance(layer, ProxyFix):
-                return layer
-            layer = inner_app(layer)
-    return None
+def _cookie_name(name: str) -> str:
+    """A browser shares cookies among the ports of a host, so each site has its own names."""
+    return f"pseudocron_{name}_{tokens.mac(current_app.extensions[EXTENSION], 'cookie', '')[:8]}"
 
 
 def read_cookie(name: str) -> str:
-    return request.cookies.get(f"pseudocron_{name}", "")
+    return request.cookies.get(_cookie_name(name), "")
 
 
 def write_cookie(name: str, value: str, lifetime: int | None = None) -> str:
+    name = _cookie_name(name)
+
     @after_this_request
     def send(response: Response) -> Response:
         # With no path, a browser keeps the cookie to the dashboard's folder, whatever prefix it sees.
         response.set_cookie(
-            f"pseudocron_{name}",
-            value,
-            lifetime,
-            path=None,
-            secure=_over_tls(),
-            httponly=True,
-            samesite="Lax",
+            name, value, lifetime, path=None, secure=_over_tls(), httponly=True, samesite="Lax"
         )
         return response
 

@@ -10,12 +10,12 @@ from functools import partial
 
 from flask import Flask, g, redirect, render_template, request
 from flask.typing import ResponseReturnValue
-from werkzeug.exceptions import HTTPException
+from werkzeug.exceptions import Forbidden, HTTPException
 from werkzeug.wrappers import Response
 
 from pseudocron.context import EXTENSION
-from pseudocron.dashboard import jobs, layout, overview, schedules, tasks
-from pseudocron.dashboard.access import Access, plain
+from pseudocron.dashboard import jobs, layout, outside, overview, schedules, tasks
+from pseudocron.dashboard.access import Access
 from pseudocron.model.errors import InvalidInput, JobNotFound, StoreError, WrongState
 from pseudocron.monitor import endpoints
 from pseudocron.runtime import Runtime
@@ -37,8 +37,8 @@ _PAGES: dict[str, tuple[_View, _View | None]] = {
 _CHECK_THEIR_OWN_TOKEN = ("sign-in", "health", "metrics")
 _HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; "
-        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+        f"default-src 'none'; style-src 'self' {outside.STYLE_SOURCE}; script-src 'self'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
@@ -61,7 +61,7 @@ def create_app(runtime: Runtime) -> Flask:
         if change:
             route(f"{PREFIX}/{path}", f"change-{path}", partial(change, runtime), methods=["POST"])
     route(f"{PREFIX}/sign-in", "sign-in", access.sign_in, methods=["GET", "POST"])
-    route(f"{PREFIX}/sign-out", "sign-out", access.sign_out, methods=["POST"])
+    route(f"{PREFIX}/sign-out", "sign-out", access.sign_out, methods=["GET", "POST"])
     route(f"{PREFIX}/health", "health", lambda: endpoints.health(runtime, request))
     route(f"{PREFIX}/metrics", "metrics", lambda: endpoints.metrics(runtime, request))
 
@@ -72,7 +72,7 @@ def create_app(runtime: Runtime) -> Flask:
         if request.path == PREFIX:  # without the slash, some browsers do not send our cookie
             return redirect(f".{PREFIX}/")
         if (refusal := access.refusal()) is None and request.method not in ("GET", "HEAD"):
-            access.check_form()
+            access.check_change()
         return refusal
 
     app.after_request(_protect)
@@ -100,12 +100,15 @@ def _explain(runtime: Runtime, error: Exception) -> ResponseReturnValue:
         status, title, detail = 409, "Nothing was changed", f"{error}."
     elif isinstance(error, InvalidInput):
         status, title, detail = 400, "Bad Request", str(error)
+    elif isinstance(error, Forbidden):
+        status, title, detail = 403, "Nothing was changed", error.description
     elif isinstance(error, HTTPException):
         status, title, detail = error.code or 500, error.name, error.description or ""
     else:
         runtime.log(logging.ERROR, "The dashboard failed on %r", request.path, error=error)
     if "admitted" not in g:
         if "may_see_errors" not in g or request.endpoint == "sign-in":
-            return plain(f"{title}.\n", status)
+            return outside.page(status, title)
         detail = "The cause is in the application's log."  # no details, since the session may be revoked
-    return render_template("error.html", title=title, detail=detail, status=status), status
+    no_forms = not runtime.signer.ready  # a form's token would have to read the secret from the store
+    return render_template("error.html", title=title, detail=detail, status=status, no_forms=no_forms), status

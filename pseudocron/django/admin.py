@@ -4,9 +4,10 @@ from typing import Any
 
 from django.contrib import admin
 from django.http import HttpResponseRedirect
-from django.urls import get_script_prefix, path
+from django.urls import path
 
 from pseudocron.django.models import Dashboard
+from pseudocron.django.paths import site_path
 from pseudocron.web.loopback import PREFIX
 
 
@@ -16,7 +17,7 @@ class DashboardAdmin(admin.ModelAdmin):
         return [path("", view, name="pseudocron_dashboard_changelist")]
 
     def changelist_view(self, request: Any, extra_context: object = None) -> Any:
-        return HttpResponseRedirect(f"{get_script_prefix().rstrip('/')}{PREFIX}/")
+        return HttpResponseRedirect(f"{site_path()}{PREFIX}/")
 
     def has_add_permission(self, request: Any) -> bool:
         return False

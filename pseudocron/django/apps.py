@@ -7,7 +7,7 @@ from django.core.checks import register
 from django.utils.module_loading import autodiscover_modules
 
 from pseudocron.cron import PseudoCron
-from pseudocron.django import APP, checks, discovery
+from pseudocron.django import APP, checks, discovery, paths
 from pseudocron.site.registry import registry
 
 
@@ -23,7 +23,8 @@ class PseudoCronConfig(AppConfig):
 
     def import_models(self) -> None:
         super().import_models()
-        PseudoCron()  # not in our `ready`, since an earlier app's `ready` may use it
+        cron = PseudoCron()  # not in our `ready`, since an earlier app's `ready` may use it
+        cron.runtime.login_path = paths.login_path()
 
     def ready(self) -> None:
         autodiscover_modules("tasks")

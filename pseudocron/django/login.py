@@ -1,10 +1,11 @@
 """The default `dashboard_auth` of a Django project: its own login, and two permissions."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import flask
 from django.conf import global_settings, settings
+from django.contrib import auth
 from django.core.handlers.wsgi import WSGIHandler
 from django.http import HttpResponse
 from django.urls import (
@@ -19,35 +20,41 @@ from django.urls import (
 from werkzeug.wrappers import Response
 
 from pseudocron.dashboard import DashboardUser
+from pseudocron.dashboard.host_login import pass_on_cookies
+from pseudocron.django.paths import site_path
 from pseudocron.web.loopback import PREFIX
 
 VIEW = "pseudocron.view_dashboard"
 CHANGE = "pseudocron.change_dashboard"
 
 _ADMITTED = "pseudocron.admitted"
+_SIGNING_OUT = "pseudocron.signing_out"
 
 
-def may_use_dashboard() -> DashboardUser | Response | None:
+def may_use_dashboard(*, signing_out: bool = False) -> DashboardUser | Response | None:
     """Sends the request through the project's middleware, so that it is judged as for any other view."""
     verdict: list[DashboardUser | None] = []
-    response = Response.from_app(_handler(), {**flask.request.environ, _ADMITTED: verdict}, buffered=True)
+    environ = {**flask.request.environ, _ADMITTED: verdict, _SIGNING_OUT: signing_out}
+    response = Response.from_app(_handler(), environ, buffered=True)
     if verdict and response.status_code == 200:  # middleware may refuse after the view, too
+        pass_on_cookies(response)
         return verdict[0]
     return response
 
 
 def _view(request: Any) -> Any:
-    user = getattr(request, "user", None)
-    if user is not None and user.is_authenticated:
-        enough = (VIEW, CHANGE) if request.method in ("GET", "HEAD") else (CHANGE,)
-        allowed = any(user.has_perm(permission) for permission in enough)
-        request.environ[_ADMITTED].append(DashboardUser(user.get_username(), allowed=allowed))
+    user, verdict = getattr(request, "user", None), None
+    if request.environ[_SIGNING_OUT]:
+        auth.logout(request)
+    elif user is not None and user.is_authenticated:
+        verdict = _dashboard_user(request)
     elif user is not None and (login_url := _login_url()):
         from django.contrib.auth.views import redirect_to_login  # imports models
 
-        return redirect_to_login(request.get_full_path(), login_url)
-    else:
-        request.environ[_ADMITTED].append(None)
+        # Not the request's own path, which may be one that the session's cookie never reaches.
+        page = request.get_full_path_info().partition(PREFIX)[2]
+        return redirect_to_login(f"{site_path()}{PREFIX}{page}", login_url)
+    request.environ[_ADMITTED].append(verdict)
     return HttpResponse()
 
 
@@ -55,12 +62,31 @@ _view.csrf_exempt = True  # type: ignore[attr-defined]  # the dashboard's forms 
 _view.login_required = False  # type: ignore[attr-defined]  # it finds the login page itself
 
 
+def _dashboard_user(request: Any) -> DashboardUser:
+    user = request.user
+    may_change = user.has_perm(CHANGE)
+    admin = _admin_url("index") if getattr(user, "is_staff", False) else None
+    by_session = auth.SESSION_KEY in getattr(request, "session", ())  # a token or a header cannot be ended
+    return DashboardUser(
+        user.get_username(),
+        allowed=may_change or user.has_perm(VIEW),
+        read_only=not may_change,
+        back_url=admin or f"{site_path()}/",
+        back_label="Back to the admin" if admin else "Back to the site",
+        sign_out=partial(may_use_dashboard, signing_out=True) if by_session else None,
+    )
+
+
 def _login_url() -> str | None:
     """A new project has no page at the default LOGIN_URL, but it has the admin's."""
     if settings.LOGIN_URL != global_settings.LOGIN_URL or is_valid_path(settings.LOGIN_URL):
         return str(settings.LOGIN_URL)
+    return _admin_url("login")
+
+
+def _admin_url(page: str) -> str | None:
     try:
-        return str(reverse("admin:login"))
+        return str(reverse(f"admin:{page}"))
     except NoReverseMatch:
         return None
 
@@ -75,7 +101,7 @@ class _Handler(WSGIHandler):
 
 @cache
 def _with_dashboard(urlconf: Any) -> type:
-    patterns = [re_path(f"^{PREFIX[1:]}", _view), *get_resolver(urlconf).url_patterns]
+    patterns = [re_path(f"^(?:.*/)?{PREFIX[1:]}", _view), *get_resolver(urlconf).url_patterns]
     return type("URLConf", (), {"urlpatterns": patterns})
 
 

@@ -112,7 +112,7 @@ def wrap(app: ASGIApplication, site: ServedSite) -> ASGIApplication:
                 await lifespan(scope, receive, send)
                 return True
             note_loop(site)
-            if is_ours := scope["type"] == "http" and _is_ours(scope):
+            if is_ours := scope["type"] == "http" and _is_ours(site, scope):
                 await bridge.get()(_for_bridge(scope), partial(_as_coroutine, receive), send)
             return bool(is_ours)
         finally:
@@ -147,8 +147,8 @@ def _root(scope: Scope) -> str:
     return str(scope.get("root_path", "")).rstrip("/")
 
 
-def _is_ours(scope: Scope) -> bool:
-    path = scope["path"].removeprefix(_root(scope))
+def _is_ours(site: ServedSite, scope: Scope) -> bool:
+    path = wsgi_middleware.own_path(site, scope["path"].removeprefix(_root(scope)))
     has_token = any(name == _TOKEN for name, _ in scope["headers"])
     return wsgi_middleware.is_under_prefix(path) or wsgi_middleware.starts_run(path, has_token)
 

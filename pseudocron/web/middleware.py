@@ -19,11 +19,15 @@ from pseudocron.web.trigger import Trigger
 
 PING_PATH = f"{PREFIX}/ping"
 TOKEN_KEY = "HTTP_X_PSEUDOCRON_TOKEN"
+WHOLE_PATH_KEY = "pseudocron.path_info"  # as the request had it, before `own_path`
 LOCK_WAIT = 0.05  # seconds; the request must not hold a worker while the store is slow
 
 
 class ServedSite(Site):
     """A site as the middleware sees it. Each process has its own `trigger` and `dashboard`."""
+
+    login_path = ""
+    """The path to which the app keeps its login cookie, with no final slash. Our pages are under it too."""
 
     @property
     @abstractmethod
@@ -42,12 +46,13 @@ def wrap(app: WSGIApplication, site: ServedSite) -> WSGIApplication:
     def middleware(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         serve, afterwards = app, None
         if monotonic() >= hint.at or PREFIX in environ.get("PATH_INFO", ""):
-            path = environ.get("PATH_INFO", "")
+            path = own_path(site, whole := environ.get("PATH_INFO", ""))
             if starts_run(path, TOKEN_KEY in environ):
                 reply = _answer_run_or_ping(site, environ, start_response, ping=path == PING_PATH)
                 return [] if environ["REQUEST_METHOD"] == "HEAD" else reply
             afterwards = visit(site, environ) if monotonic() >= hint.at else None
-            serve = site.dashboard if is_under_prefix(path) else app
+            if is_under_prefix(path):
+                serve, environ = site.dashboard, {**environ, "PATH_INFO": path, WHOLE_PATH_KEY: whole}
         token = enter(request := Request(site))
         try:
             response = serve(environ, start_response)
@@ -65,6 +70,14 @@ def wrap(app: WSGIApplication, site: ServedSite) -> WSGIApplication:
         return _Then(response, afterwards) if afterwards else response
 
     return middleware
+
+
+def own_path(site: ServedSite, path: str) -> str:
+    """One of our paths without the site's `login_path`. Any other is unchanged."""
+    before = path.partition(PREFIX)[0]
+    rest = path.removeprefix(before)
+    # Only the end is compared, since the server or a proxy may have taken off a mount prefix.
+    return rest if is_under_prefix(rest) and site.login_path.endswith(before) else path
 
 
 def starts_run(path: str, has_token: bool) -> bool:

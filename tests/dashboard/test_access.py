@@ -6,6 +6,7 @@ from werkzeug.middleware.proxy_fix import ProxyFix
 from werkzeug.wrappers import Response
 
 from pseudocron import PseudoCron
+from pseudocron.dashboard import DashboardUser
 from pseudocron.dashboard.app import create_app
 from tests.dashboard.visitor import Visitor, flask_site, token
 from tests.support.proxy import Proxy
@@ -25,6 +26,8 @@ def test_every_route_refuses_a_stranger_without_touching_the_store(shop, tmp_pat
         for method in rule.methods:
             response = client.open(rule.rule.replace("<path:filename>", "style.css"), method=method)
             assert response.status_code == (401 if rule.endpoint in ("health", "metrics") else 403), rule
+            assert response.mimetype == ("text/html" if response.status_code == 403 else "text/plain")
+            assert "Set-Cookie" not in response.headers
             tried.add((rule.endpoint, method))
     assert {("overview", "GET"), ("change-jobs", "POST"), ("static", "GET")} <= tried
     assert client.get("/_pseudocron/no/such/page").status_code == 403
@@ -212,6 +215,10 @@ def test_a_store_that_is_down_gets_a_page_that_says_so(tmp_path):
             assert visitor.open(path).status == 503
             assert "The store is not answering" in visitor.page.text
         assert Visitor(cron).open().status == 403
-        assert Visitor(fresh).open(f"sign-in?token={token(cron)}").text == "The store is not answering."
+        stranger = Visitor(fresh).open(f"sign-in?token={token(cron)}")
+        assert stranger.text == "The store is not answering · pseudocron The store is not answering"
+        user = DashboardUser("ada", allowed=True, sign_out=print)
+        unstarted = flask_site(store=proxy.url, namespace=address.namespace, dashboard_auth=lambda: user)
+        assert Visitor(unstarted).open().status == 503
         proxy.restore()
         assert visitor.click("Try again").status == 200

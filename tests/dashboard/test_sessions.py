@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from flask import request
+from flask import Flask, redirect, request, session
 
 from pseudocron import NeedsReview, task
 from pseudocron.api.jobs import signed_link
@@ -33,10 +33,11 @@ def test_a_link_works_once_and_a_preview_does_not_use_it(any_shop):
 
 
 def test_signing_out_ends_that_session_in_every_process(shop, sqlite_address):
-    leaving, staying = Visitor(shop).sign_in(shop), Visitor(shop).sign_in(shop)
-    cookie = leaving.client.get_cookie("pseudocron_session", path="/_pseudocron").value
-    copy = with_cookie(flask_site(**sqlite_address.settings), cookie)
-    assert copy.open().status == 200
+    leaving, staying = Visitor(shop), Visitor(shop).sign_in(shop)
+    cookie = leaving.open(shop.dashboard_link(), data={}, follow=False).headers["Set-Cookie"]
+    copy = Visitor(flask_site(**sqlite_address.settings))
+    copy.client.set_cookie(*cookie.partition(";")[0].split("="))
+    assert copy.open().status == leaving.open().status == 200
     leaving.press("Sign out")
     assert "not signed in" in copy.open().text
     assert staying.open().status == 200
@@ -106,3 +107,60 @@ def test_the_apps_user_is_named_in_a_decision_and_may_be_read_only(sqlite_addres
         visitor = Visitor(cron, headers={"User": name})
         visitor.open(f"job?id={job.id}")
         assert words in visitor.press("Reject").text
+
+
+def test_a_read_only_user_is_told_so_and_changes_nothing(sqlite_address):
+    user = DashboardUser("<ada>", allowed=True, back_url="/home")
+    cron = flask_site(dashboard_auth=lambda: user, **sqlite_address.settings)
+    job, visitor = cron.add_task_to_queue("mail"), Visitor(cron)
+    before = visitor.open(f"job?id={job.id}")
+    assert "Signed in as <ada> Back to the app" in before.text
+    assert before.links["Back to the app"] == "/home"
+
+    user = DashboardUser("<ada>", allowed=True, read_only=True)
+    assert "View only" in visitor.open().text
+    refusal = visitor.press("Cancel", on=before)
+    assert (refusal.status, job.refresh().state) == (403, "waiting")
+    assert "Nothing was changed You are signed in as <ada>, who may only view" in refusal.text
+    assert visitor.open("sign-out", data=dict(before.forms[0]["fields"])).status == 400  # there is no way
+
+
+@pytest.fixture
+def logged_in(sqlite_address):
+    """A read-only visitor to an app with a sliding session, given what makes their `sign_out`."""
+
+    def log_in(get_sign_out):
+        app = Flask(__name__)
+        app.secret_key = "test"
+        app.add_url_rule("/in", "in", lambda: session.update(name="ada", _permanent=True) or "")
+
+        def user():
+            name = session.get("name")
+            return name and DashboardUser(name, allowed=True, read_only=True, sign_out=get_sign_out())
+
+        visitor = Visitor(flask_site(app, dashboard_auth=user, **sqlite_address.settings))
+        visitor.open("/in")
+        assert any(cookie.startswith("session=") for cookie in visitor.open().headers.getlist("Set-Cookie"))
+        return visitor
+
+    return log_in
+
+
+@pytest.mark.parametrize(
+    ("get_sign_out", "words"),
+    [
+        (lambda: session.clear, "You have signed out"),
+        (lambda: lambda: session.clear() or redirect("./", 303), "You are not signed in"),
+    ],
+    ids=["our page", "the app's reply"],
+)
+def test_the_apps_session_slides_and_can_be_ended(logged_in, get_sign_out, words):
+    visitor = logged_in(get_sign_out)
+    assert visitor.open("sign-out", data={}).status == 403
+    assert visitor.open("sign-out").url == visitor.root
+    assert words in visitor.press("Sign out").text
+    assert visitor.open().status == 403
+
+
+def test_a_sign_out_that_fails_does_not_claim_to_have_worked(logged_in):
+    assert "Something went wrong" in logged_in(lambda: lambda: 1 / 0).press("Sign out").text

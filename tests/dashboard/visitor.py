@@ -40,8 +40,9 @@ class Page(HTMLParser):
             self.forms[-1]["fields"].append((attrs["name"], attrs["value"]))
 
     def handle_data(self, data):
-        self._words.append(data)
         tag, attrs = self.tags[-1] if self.tags else ("", {})
+        if tag != "style":
+            self._words.append(data)
         if tag == "a":
             self.links.setdefault(data.strip(), attrs["href"])
         elif tag == "button":

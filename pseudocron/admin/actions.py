@@ -3,19 +3,20 @@
 `act` takes chosen jobs. A `Bulk` takes all that match a filter, over as many requests as that needs: `begin`
 and `list_more` store the list of jobs with their versions, the operator confirms it, and `carry_out` acts on
 it. Each part of the list is one write, together with the running totals. So a job that arrives or changes
-later is left alone, and requests that overlap neither repeat a job nor miscount.
+later is left alone, and requests that overlap neither repeat a job nor miscount. `stop` is such a write too.
 """
 
 import re
 import secrets
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 
 import msgspec
 
-from pseudocron.admin import jobs
+from pseudocron.admin import effects, jobs
+from pseudocron.admin.effects import Forecast
 from pseudocron.admin.jobs import Filter, Reasons
 from pseudocron.args.values import encode
 from pseudocron.jobs import actions, search
@@ -24,15 +25,16 @@ from pseudocron.jobs.changes import change_jobs
 from pseudocron.jobs.job import Job
 from pseudocron.jobs.transitions import TRANSITIONS, Change
 from pseudocron.model import lanes
-from pseudocron.model.checks import nearest
+from pseudocron.model.checks import check_name, nearest
 from pseudocron.model.errors import InvalidInput, WrongState
 from pseudocron.model.job import KEY, job_id
-from pseudocron.model.record import SECOND, to_body
+from pseudocron.model.record import SECOND, new_id, to_body
 from pseudocron.monitor.display import plural
 from pseudocron.runtime import Runtime
 from pseudocron.stores.transaction import Transaction, transact
 
 STATES = {action: TRANSITIONS[action].sources for action in PAST}  # those that allow each action
+TAKE_A_NOTE = ("approve", "reject")
 PER_WRITE = 200
 KEPT_REASONS = 20
 _VERSION = re.compile(r"[a-z]+-[0-9]{1,12}-[0-9]{1,12}(-[0-9a-f]{8})?")
@@ -50,12 +52,14 @@ class Report(msgspec.Struct):
     held: dict[str, int] = {}  # how many of the `done` jobs cannot start yet, by reason
     refused: int = 0
     reasons: list[str] = []  # of the first refusals
+    effects: dict[str, int] = {}  # of the `done` jobs, by key of `EFFECTS`
 
     @property
     def handled(self) -> int:
         return self.done + self.stopping + self.refused
 
-    def add(self, runtime: Runtime, results: Results, reasons: Reasons) -> None:
+    def add(self, runtime: Runtime, results: Results, reasons: Reasons, expected: Mapping[str, str]) -> None:
+        """`expected` is what `_expected` gave before the action."""
         self.done += results.deleted
         self.refuse([str(refusal) for refusal in results.refusals])
         for job in (Job(runtime, record) for record in results.changed):
@@ -65,6 +69,8 @@ class Report(msgspec.Struct):
                 self.refuse([f"Job {job.id} is now {job.state}: {job.error}"])
             else:
                 self.done += 1
+                if effect := expected.get(job.id):
+                    self.effects[effect] = self.effects.get(effect, 0) + 1
                 if (why := reasons.of(job)) and (why in self.held or len(self.held) < KEPT_REASONS):
                     self.held[why] = self.held.get(why, 0) + 1
 
@@ -74,7 +80,7 @@ class Report(msgspec.Struct):
 
     @property
     def outcome(self) -> str:
-        """Such as "3 jobs retried, 1 refused."."""
+        """Such as "3 jobs made due, 1 refused. Ended the sleep of 2 jobs."."""
         parts = []
         if self.done or not self.stopping:
             parts.append(f"{plural(self.done, 'job')} {PAST[self.action]}")
@@ -82,7 +88,7 @@ class Report(msgspec.Struct):
             parts.append(f"{plural(self.stopping, 'running job')} asked to stop")
         if self.refused:
             parts.append(f"{self.refused:,} refused")
-        return f"{', '.join(parts)}."
+        return " ".join([f"{', '.join(parts)}.", *effects.reported(self.effects)])
 
     @property
     def caveats(self) -> list[str]:
@@ -90,6 +96,14 @@ class Report(msgspec.Struct):
         if self.stopping:
             found.append("A running job stops at its next progress or step call, and may finish before that.")
         return found
+
+
+def stopped_words(left: int) -> str:
+    return f"Stopped, with {plural(left, 'job')} left alone."
+
+
+def _expected(found: Iterable[Job], action: str, now: int) -> dict[str, str]:
+    return {job.id: effects.effect_on(job, action, now) for job in found}
 
 
 def actions_for(state: str) -> list[str]:
@@ -112,25 +126,74 @@ def request(action: str, who: str, detail: object = None) -> Request:
     return Request(action, str(detail or ""), who)
 
 
-def act(
-    runtime: Runtime,
-    asked: Request,
-    versions: Mapping[str, str | None],
-    progress: Callable[[int], None] = lambda _: None,
-) -> Report:
+def act(runtime: Runtime, asked: Request, versions: Mapping[str, str | None]) -> Report:
     """Act on each job, by id, if it still has the version given. A refusal does not stop the others."""
+    report = Report(asked.action)
+    for _ in act_in_parts(runtime, asked, versions, report):
+        pass
+    return report
+
+
+def act_in_parts(
+    runtime: Runtime, asked: Request, versions: Mapping[str, str | None], report: Report
+) -> Iterator[int]:
+    """`act`, for a caller that may stop. Each write is added to `report`, and yields its number of jobs."""
     for version in versions.values():
-        if version is not None and not _VERSION.fullmatch(version):
-            raise InvalidInput(f"{version!r} is not a job's version, such as review-1-0")
-    report, remaining = Report(asked.action), iter(versions)
+        _check_version(version)
+    remaining = iter(versions)
     while ids := list(islice(remaining, PER_WRITE)):
         found = search.get_jobs(runtime, ids)
         report.refuse([f"There is no job {job_id}" for job_id in ids if job_id not in found])
         wanted = {KEY + job_id: versions[job_id] for job_id in ids if job_id in found}
         reasons = Reasons(runtime)  # before acting, or these very jobs could make the threads look full
-        report.add(runtime, actions.apply_each(runtime, asked, wanted), reasons)
-        progress(len(ids))
-    return report
+        expected = _expected(found.values(), asked.action, runtime.now())
+        report.add(runtime, actions.apply_each(runtime, asked, wanted), reasons, expected)
+        yield len(ids)
+
+
+def _check_version(version: str | None) -> None:
+    if version is not None and not _VERSION.fullmatch(version):
+        raise InvalidInput(f"{version!r} is not a job's version, such as review-1-0")
+
+
+def awaited_message(job: Job, now: int) -> str:
+    """The name of the message that it waits for, if any."""
+    wait = jobs.current_wait(job, now)
+    return wait.name if wait and wait.kind == "message" else ""
+
+
+def send(runtime: Runtime, job: Job, name: str, value: object, version: str | None = None) -> list[str]:
+    """Send a job a message. Returns what came of it, and then any caveat.
+
+    With `version`, it is refused unless the job is still in that very wait, so a form sends only once.
+    """
+    _check_version(version)
+    key, message_key = job.record.key, f"sent:{new_id()}"
+    message = check_name(name, "a message's name", 150), encode(value, "the message")
+
+    def work(change: Change) -> Job:
+        record, is_stored = change.get(key), change.repeat and change.get(message_key)
+        if version is not None and record and not is_stored:
+            latest = Job(runtime, record)
+            if version != jobs.version(latest):
+                changes = actions.changes_since(change, record, latest.data, version)
+                raise WrongState(
+                    f"Sent nothing to job {job.id}, which has changed since you saw it: {changes}"
+                )
+            if awaited_message(latest, change.now) != name:
+                raise WrongState(
+                    f"Sent nothing to job {job.id}, which no longer waits for the message {name}"
+                )
+        return Job(runtime, actions.send_message(change, key, message_key, *message))
+
+    reasons, awaited = Reasons(runtime), awaited_message(job, runtime.now())
+    after = change_jobs(runtime, work)
+    runtime.notifier.notify()
+    if awaited != name:
+        instead = f"It waits for the message {awaited}." if awaited else "It waits for no message now."
+        return [f"Stored the message {name}, until the job waits for it.", instead]
+    why = reasons.of(after)
+    return [f"Sent the message {name}, which ends the wait.", *[f"It cannot start yet. {why}."] * bool(why)]
 
 
 class Bulk(msgspec.Struct):
@@ -147,10 +210,13 @@ class Bulk(msgspec.Struct):
     parts: int = 0
     parts_done: int = 0
     confirmed: bool = False
+    forecast: Forecast = msgspec.field(default_factory=Forecast)
+    note: str = ""  # given with the confirmation
+    stopped: bool = False
 
     @property
     def finished(self) -> bool:
-        return self.listed and self.parts_done == self.parts
+        return self.stopped or (self.listed and self.parts_done == self.parts)
 
 
 def _bulk_key(bulk_id: str, part: int | None = None) -> str:
@@ -184,13 +250,14 @@ def begin(runtime: Runtime, action: str, where: Filter, seconds: float) -> Bulk:
 def list_more(runtime: Runtime, bulk_id: str, seconds: float) -> Bulk:
     def add_parts(transaction: Transaction) -> Bulk:
         bulk = _load_bulk(transaction, bulk_id, runtime.now())
-        if bulk.listed:
+        if bulk.listed or bulk.stopped:
             return bulk
         page = jobs.find_within(runtime, bulk.where, 25 * PER_WRITE, bulk.cursor, seconds)
         for start in range(0, len(page), PER_WRITE):
             versions = {KEY + job.id: jobs.version(job) for job in page[start : start + PER_WRITE]}
             transaction.put(_bulk_key(bulk_id, bulk.parts), lanes.EXPIRING, bulk.expires, to_body(versions))
             bulk.parts += 1
+        bulk.forecast.add(page, bulk.report.action, runtime.now())
         bulk.sample = (bulk.sample + [job.id for job in page])[:_SAMPLE_SIZE]
         bulk.total, bulk.cursor, bulk.listed = bulk.total + len(page), page.cursor, not page.cursor
         _save_bulk(transaction, bulk)
@@ -199,20 +266,35 @@ def list_more(runtime: Runtime, bulk_id: str, seconds: float) -> Bulk:
     return transact(runtime.store, add_parts)
 
 
-def carry_out(runtime: Runtime, bulk_id: str, who: str, seconds: float) -> Bulk:
-    """Act on the listed jobs for about this long."""
+def stop(runtime: Runtime, bulk_id: str) -> Bulk:
+    """End it for good. A request that is still at work can write no more, so the report is final."""
+
+    def mark(transaction: Transaction) -> Bulk:
+        bulk = _load_bulk(transaction, bulk_id, runtime.now())
+        if not bulk.finished:
+            bulk.stopped = True
+            _save_bulk(transaction, bulk)
+        return bulk
+
+    return transact(runtime.store, mark)
+
+
+def carry_out(runtime: Runtime, bulk_id: str, who: str, seconds: float, note: str = "") -> Bulk:
+    """Act on the listed jobs for about this long. All get the `note` of the first call."""
     deadline = time.monotonic() + seconds
     while True:
-        bulk, keys = change_jobs(runtime, partial(_next_part, runtime, bulk_id, who, Reasons(runtime)))
+        bulk, keys = change_jobs(runtime, partial(_next_part, runtime, bulk_id, who, note, Reasons(runtime)))
         follow_up(runtime, bulk.report.action, keys)
         if bulk.finished or time.monotonic() >= deadline:
             return bulk
 
 
 def _next_part(
-    runtime: Runtime, bulk_id: str, who: str, reasons: Reasons, change: Change
+    runtime: Runtime, bulk_id: str, who: str, note: str, reasons: Reasons, change: Change
 ) -> tuple[Bulk, list[str]]:
     bulk = _load_bulk(change, bulk_id, change.now)
+    if bulk.stopped:
+        return bulk, []
     if not bulk.listed:
         raise WrongState("The jobs are still being counted, so there is nothing to confirm yet")
     part = change.get(_bulk_key(bulk_id, bulk.parts_done))
@@ -222,8 +304,10 @@ def _next_part(
     change.load(versions)
     present = {key: version for key, version in versions.items() if change.get(key)}
     bulk.report.refuse([f"There is no job {job_id(key)}" for key in versions if key not in present])
-    results = stage(change, request(bulk.report.action, who), present)
-    bulk.report.add(runtime, results, reasons)
+    action, bulk.note = bulk.report.action, bulk.note if bulk.confirmed else note
+    expected = _expected((Job(runtime, one) for one in map(change.get, present) if one), action, change.now)
+    results = stage(change, request(action, who, bulk.note or None), present)
+    bulk.report.add(runtime, results, reasons, expected)
     bulk.confirmed, bulk.parts_done = True, bulk.parts_done + 1
     change.delete(part.key)
     _save_bulk(change, bulk)

@@ -1,4 +1,4 @@
-"""Jobs as an operator sees them: found by filter, grouped by error, and with the reason that one waits."""
+"""Jobs as an operator sees them: found by filter or by error, and with the reason that one waits."""
 
 import re
 import time
@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from pseudocron.jobs import actions, dependencies, search
-from pseudocron.jobs.job import Attempt, Job
+from pseudocron.jobs.job import Attempt, Job, WaitingFor
 from pseudocron.jobs.search import Page, count_jobs, get_job, get_jobs, history
 from pseudocron.jobs.snapshot import LeaseData
 from pseudocron.model import lanes
@@ -17,6 +17,7 @@ from pseudocron.model.record import FOREVER, SECOND, digest
 from pseudocron.monitor.display import mask_text, plural
 from pseudocron.monitor.reading import Reading
 from pseudocron.runtime import Runtime
+from pseudocron.schedules.schedule import DECLARED, FOR_TASK, read_schedule
 from pseudocron.site.registry import registry
 from pseudocron.stores.transaction import Transaction
 
@@ -24,12 +25,20 @@ __all__ = ["Attempt", "Job", "Page", "count_jobs", "get_job", "get_jobs", "histo
 
 EFFORT = 200  # records that a search reads between looks at the clock
 _PAGE = 500  # jobs that `each_job` reads at a time
+_LONGEST_LOOKUP = 400  # characters of a schedule's name
 _ARGS_PER_READ = 50  # few, since args can be large
-# To group errors, words with a digit or an @ are dropped, since they differ from job to job. The first
-# group is kept: a class's name or a status code, which tell causes apart.
+# To group errors, words with a digit or an @ are dropped, since they are ids. What tells causes apart is
+# kept. "order 503" looks like "partner 503", and stays too, since a mixed group is unsafe to retry.
 _VARYING = re.compile(
-    r"(^[1-5]\d\d |^[\w.]+:(?: \(?[1-5]\d\d\b)?|(?:HTTP|Error|Errno|status|code) \d{1,3}\b)"
-    r"|(?<![\w.+-])[\w.+-]*[\d@][\w.+@-]*"
+    r"""(?P<kept>
+        ^[\w.]+:                                                # the exception's class
+        | (?:HTTP|Error|Errno|status|code)[ ]\d{1,3}\b          # a number that is called a code
+        | (?<![\w.+/\#-]) (?<!\d[,:])                           # a status of HTTP or SMTP, standing alone
+          (?i: (?<!(?<![a-z])id[ =]) (?<!(?<![a-z])id:[ ]) (?<!(?<![a-z])id['\"]:[ ]) )
+          [45]\d\d (?![\w@/] | ,\d | \.\w | -(?![45]\.))
+    )
+    | (?<![\w.+-]) [\w.+-]* [\d@] [\w.+@-]*""",
+    re.VERBOSE,
 )
 
 _PICK_UP_TIME = 5 * SECOND  # a runner that can take a job has done so by then
@@ -40,13 +49,13 @@ class Filter(NamedTuple):
     name: str | None = None
     queue: str | None = None
     text: str | None = None
-    error: str | None = None  # the `key` of an `ErrorGroup`
+    error: str | None = None  # an `error_key`
+    schedule: str | None = None  # its name, as `admin.schedules` lists it
 
-
-class ErrorGroup(NamedTuple):
-    key: str
-    pattern: str
-    jobs: list[Job]  # of one task, newest first
+    @property
+    def reads_jobs(self) -> bool:
+        """Whether the jobs that match can be counted only by reading them."""
+        return bool(self.queue or self.text or self.error or self.schedule)
 
 
 def version(job: Job) -> str:
@@ -54,17 +63,40 @@ def version(job: Job) -> str:
 
 
 def find(runtime: Runtime, where: Filter, limit: int, cursor: str | None, effort: int | None = None) -> Page:
+    def matches(job: Job) -> bool:
+        if where.schedule and schedule_of(job) != where.schedule:
+            return False
+        return not where.error or error_key(error_pattern(job)) == where.error
+
     return search.find_jobs(
         runtime,
         states=where.states,
-        name=where.name,
+        name=where.name or (where.schedule and _hook_of(runtime, where.schedule)),
         queue=where.queue,
         text=where.text or "",
-        condition=(lambda job: _pattern_key(error_pattern(job)) == where.error) if where.error else None,
+        condition=matches,
         limit=limit,
         cursor=cursor,
         effort=effort,
     )
+
+
+def schedule_of(job: Job) -> str:
+    """The name of the schedule that it is a run of, if any. An event goes by its hook."""
+    return job.data.schedule or (job.hook if job.data.spread else "")
+
+
+def _hook_of(runtime: Runtime, schedule: str) -> str | None:
+    """The hook that a schedule fires, so that a search need read no other jobs. None if it is not known."""
+    if not schedule.isprintable() or len(schedule) > _LONGEST_LOOKUP:
+        return None
+    # Both a task's name and a key may hold a colon.
+    splits = [(schedule[:at], schedule[at + 1 :]) for at, char in enumerate(schedule) if char == ":"]
+    keys = [DECLARED + schedule, *(FOR_TASK + digest(TASK_PREFIX + task, key) for task, key in splits)]
+    hooks = {read_schedule(record.body).hook for record in runtime.store.get(keys).values()}
+    if runtime.store.count([lanes.name(lanes.EVENTS, schedule)], 1):
+        hooks.add(schedule)
+    return hooks.pop() if len(hooks) == 1 else None
 
 
 def find_within(runtime: Runtime, where: Filter, limit: int, cursor: str | None, seconds: float) -> Page:
@@ -101,7 +133,7 @@ def each_job(runtime: Runtime, where: Filter, *, args: bool = False) -> Iterator
 
 
 def count_matching(runtime: Runtime, where: Filter) -> int:
-    if where.queue or where.text or where.error:
+    if where.reads_jobs:
         return sum(1 for _ in each_job(runtime, where))
     return sum(count_jobs(runtime, state, name=where.name) for state in where.states)
 
@@ -109,20 +141,17 @@ def count_matching(runtime: Runtime, where: Filter) -> int:
 def error_pattern(job: Job) -> str:
     """The first line of its error, less what differs between jobs that failed for one cause."""
     line = mask_text(job.data.error.partition("\n")[0][:1000])  # before `_VARYING` changes a secret's shape
-    return _VARYING.sub(lambda found: found[1] or "…", line[:200])
+    return _VARYING.sub(lambda found: found["kept"] or "…", line)
 
 
-def _pattern_key(pattern: str) -> str:
+def error_key(pattern: str) -> str:
     return digest(pattern)[:12]
 
 
-def group_by_error(jobs: list[Job]) -> list[ErrorGroup]:
-    """Largest first."""
-    groups: dict[tuple[str, str], list[Job]] = {}
-    for job in jobs:
-        groups.setdefault((job.hook, error_pattern(job)), []).append(job)
-    found = [ErrorGroup(_pattern_key(pattern), pattern, alike) for (_, pattern), alike in groups.items()]
-    return sorted(found, key=lambda group: -len(group.jobs))
+def current_wait(job: Job, now: int) -> WaitingFor | None:
+    """Its sleep or wait, unless that is over: `job.waiting_for` lasts until the job has run again."""
+    wait = job.waiting_for
+    return wait if job.record.lane.startswith(lanes.DELAYED) and job.record.at > now else None
 
 
 def parents(runtime: Runtime, job: Job, limit: int) -> tuple[list[Job], int]:
@@ -154,7 +183,7 @@ class Reasons:
         if job.data.blockers:
             verb = "succeed" if job.data.run_if == "done" else "end"
             return f"Waits for {plural(job.data.blockers, 'other job')} to {verb}"
-        if (wait := job.waiting_for) and job.record.at > self._reading.now:
+        if wait := current_wait(job, self._reading.now):
             return f"Sleeps: {wait.name}" if wait.kind == "sleep" else f"Waits for the message {wait.name}"
         if job.record.at == job.data.request_until > self._reading.now:
             return "Waits for the request that queued it to end"

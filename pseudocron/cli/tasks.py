@@ -1,19 +1,27 @@
 """The `task` commands, which add, list, show and act on jobs."""
 
 import getpass
-from collections.abc import Callable
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
 import click
 
 from pseudocron.admin import actions, jobs
+from pseudocron.admin.actions import Report
+from pseudocron.admin.effects import SUMMARIES, Forecast
+from pseudocron.admin.failures import Group, Groups
 from pseudocron.admin.jobs import Filter, Job, Reasons
 from pseudocron.admin.timeline import timeline
 from pseudocron.api import queue
 from pseudocron.api.jobs import check_states
 from pseudocron.cli.output import (
     FAILED,
+    INTERRUPTED,
     Listing,
     confirm,
     listing,
@@ -44,6 +52,7 @@ _FIELDS: dict[str, Callable[[Job], object]] = {
     "priority": lambda job: job.priority,
     "attempts": lambda job: job.attempts,
     "unique": lambda job: job.unique,
+    "schedule": lambda job: jobs.schedule_of(job) or None,
     "created_at": lambda job: job.created_at,
     "run_at": lambda job: job.run_at,
     "started_at": lambda job: job.started_at,
@@ -53,6 +62,14 @@ _FIELDS: dict[str, Callable[[Job], object]] = {
     "meta": lambda job: mask(job.meta) or None,
     "result": lambda job: mask(job.stored_result),
     "error": lambda job: job.error and mask_text(job.error),
+}
+
+_GROUP_FIELDS: dict[str, Callable[[Group], object]] = {
+    "group": lambda group: group.key,
+    "name": lambda group: group.job.name,
+    "jobs": lambda group: group.count,
+    "latest": lambda group: group.job.finished_at,
+    "pattern": lambda group: group.pattern,
 }
 
 
@@ -88,6 +105,12 @@ def add(
 
 def _filters(function: Callable[..., Any]) -> Callable[..., Any]:
     for option in (
+        click.option(
+            "--group", "error", type=filled, metavar="KEY", help="Only this error, from `task failures`."
+        ),
+        click.option(
+            "--schedule", type=filled, metavar="NAME", help="Only runs of this schedule, such as task:key."
+        ),
         click.option(
             "--search",
             "text",
@@ -132,14 +155,44 @@ def list_(
 
 
 @task.command()
+@click.option("--name", type=filled, metavar="NAME", help="Only jobs of this task or hook.")
+@listing(_GROUP_FIELDS, ",".join(_GROUP_FIELDS))
+@with_runtime()
+def failures(runtime: Runtime, name: str | None, out: Listing[Group]) -> None:
+    """Group the failed jobs by task and error, largest first. Choose a group with --name and --group."""
+    groups = Groups(runtime, name)
+    groups.read(float("inf"))
+    out.print(groups.largest_first, "No jobs have failed.")
+
+
+def _job(runtime: Runtime, job_id: str) -> Job:
+    if (job := jobs.get_job(runtime, job_id)) is None:
+        raise JobNotFound(f"There is no job {job_id}")
+    return job
+
+
+@task.command()
+@click.argument("job_id", metavar="ID")
+@click.argument("name")
+@click.argument("value", type=json_value, required=False)
+@click.option("--if-version", "version", metavar="VERSION", help="Refuse unless it is still in that wait.")
+@with_runtime()
+def send(runtime: Runtime, job_id: str, name: str, value: object, version: str | None) -> None:
+    """Send a job the message NAME, for its wait_for. VALUE is JSON, or - to read it from standard input."""
+    outcome, *caveats = actions.send(runtime, _job(runtime, job_id), name, value, version)
+    say(outcome)
+    for caveat in caveats:
+        note(caveat)
+
+
+@task.command()
 @click.argument("job_id", metavar="ID")
 @click.option("--reveal", is_flag=True, help="Do not mask args and results that look like secrets.")
 @table_or_json
 @with_runtime()
 def show(runtime: Runtime, job_id: str, reveal: bool, form: str) -> None:
     """Show a job with its args, steps, attempts and traceback."""
-    if (job := jobs.get_job(runtime, job_id)) is None:
-        raise JobNotFound(f"There is no job {job_id}")
+    job = _job(runtime, job_id)
     facts = {name: read(job) for name, read in _FIELDS.items()}
     facts |= {"args": job.args, "result": job.stored_result} if reveal else {}
     facts["blocked_by"] = [parent.id for parent in job.blocked_by]
@@ -185,25 +238,69 @@ def _act(
     if version is not None and len(ids) != 1:
         raise click.UsageError("--if-version goes with one job id.")
     asked = actions.request(action, _who(), detail)
-    versions = dict.fromkeys(ids, version)
-    if not ids:
-        # A cancelled job was stopped on purpose, so it is retried only if --state names it.
-        default = ["failed"] if action == "retry" else actions.STATES[action]
-        chosen = Filter(actions.states_for(action, check_states(names_in(states) or default)), **where)
-        # Listed first, so that a job that arrives or changes while the question is open is left alone.
-        versions = {job.id: jobs.version(job) for job in jobs.each_job(runtime, chosen)}
-        if versions and not yes:
-            confirm(f"{action.capitalize()} {plural(len(versions), 'job')}?")
-    with progress(action.capitalize(), 0 if ids else len(versions)) as advance:
-        report = actions.act(runtime, asked, versions, advance)
+    versions, forecast = dict.fromkeys(ids, version), Forecast()
+    # Listed first, so that a job that arrives or changes while the question is open is left alone.
+    found = jobs.get_jobs(runtime, ids).values() if ids else _matching(runtime, action, states, where)
+    for job in found:
+        forecast.add([job], action, runtime.now())
+        if not ids:
+            versions[job.id] = jobs.version(job)
+    # A script must say --yes only where the action does more than its name says, or deletes unseen jobs.
+    needs_yes = forecast.times_out or (action == "delete" and not ids)
+    if versions and not yes and (needs_yes or (forecast.must_ask and sys.stdin.isatty())):
+        if ids:
+            versions |= {job.id: version or jobs.version(job) for job in found}
+        question = f"{action.capitalize()} {plural(len(versions), 'job')}?"
+        confirm(" ".join([*forecast.sentences, SUMMARIES[action], question]))
+    report = Report(action)
+    try:
+        with progress(action.capitalize(), 0 if ids else len(versions)) as advance, _ctrl_c() as pressed:
+            for handled in actions.act_in_parts(runtime, asked, versions, report):
+                advance(handled)
+                if pressed.is_set():
+                    break
+    finally:  # the store may fail half way
+        if report.handled or not versions:
+            _print_report(report, len(versions) - report.handled)
+    if report.handled < len(versions):
+        raise SystemExit(INTERRUPTED)
+    if report.refused:
+        raise SystemExit(FAILED)
+
+
+def _matching(runtime: Runtime, action: str, states: tuple[str, ...], where: dict[str, Any]) -> Iterable[Job]:
+    # A cancelled job was stopped on purpose, so it is retried only if --state names it.
+    default = ["failed"] if action == "retry" else actions.STATES[action]
+    chosen = Filter(actions.states_for(action, check_states(names_in(states) or default)), **where)
+    return jobs.each_job(runtime, chosen)
+
+
+@contextmanager
+def _ctrl_c() -> Iterator[threading.Event]:
+    """The first Ctrl-C only sets the event, so that a write is not cut off before it has been counted."""
+    pressed, usual = threading.Event(), signal.default_int_handler
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) != usual:
+        yield pressed
+        return
+
+    def handle(*_: object) -> None:
+        signal.signal(signal.SIGINT, usual)
+        pressed.set()
+
+    signal.signal(signal.SIGINT, handle)
+    try:
+        yield pressed
+    finally:
+        signal.signal(signal.SIGINT, usual)
+
+
+def _print_report(report: Report, left: int) -> None:
     for reason in report.reasons:
         note(f"Error: {reason}")
     if report.handled != 1 or not report.refused:
         say(report.outcome)
-    for caveat in report.caveats:
+    for caveat in [actions.stopped_words(left)] * bool(left) + report.caveats:
         note(caveat)
-    if report.refused:
-        raise SystemExit(FAILED)
 
 
 def _who() -> str:
@@ -232,10 +329,10 @@ def _add_action(action: str, summary: str, *extra: Callable[[Any], Any]) -> None
     task.command(action, help=summary)(command)
 
 
-_yes = click.option("--yes", "-y", is_flag=True, help="Do not ask before acting on --all or a filter.")
+_yes = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 _add_action("retry", "Queue failed jobs again, with all their attempts.")
-_add_action("run", "Make waiting jobs due now.")
-_add_action("cancel", "Cancel jobs. A running one stops at its next progress or step call.")
+_add_action("run", "Make waiting jobs due now. That ends a sleep, and times out a wait.", _yes)
+_add_action("cancel", "Cancel jobs. A running one stops at its next progress or step call.", _yes)
 _add_action("delete", "Delete jobs with their history.", _yes)
 _add_action(
     "approve",

@@ -1,5 +1,7 @@
 """The pages about jobs (the list, the review inbox, failures, one job) and the forms that act on them."""
 
+import json
+import re
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -9,17 +11,20 @@ from werkzeug.wrappers import Response
 
 from pseudocron.admin import actions, jobs, operations
 from pseudocron.admin.actions import Report
+from pseudocron.admin.effects import Forecast
+from pseudocron.admin.failures import Groups
 from pseudocron.admin.jobs import Filter, Job, Page, Reasons, version
 from pseudocron.admin.timeline import timeline
 from pseudocron.dashboard import layout
 from pseudocron.model import lanes
-from pseudocron.model.errors import JobNotFound
+from pseudocron.model.errors import InvalidInput, JobNotFound, WrongState
 from pseudocron.monitor.display import mask_text
 from pseudocron.runtime import Runtime
 
 PAGE_SIZE = 25
 SEARCH_TIME = 0.05  # seconds of searching per request; not a number of jobs, since stores differ in speed
-GROUPED = 1000  # failed jobs that one page groups
+GROUPS = 100  # on one page of failures; each takes 30 characters of an address, and servers limit those
+GROUPED = 100_000  # failed jobs that one page counts, over as many requests as that takes
 RELATIVES = 20  # parents, and dependants, that a job's page lists
 
 BULK_TIME = 0.5  # seconds of work to a request, so that the page can show progress
@@ -55,7 +60,9 @@ def chosen_filter() -> Filter:
     if state and state not in lanes.STATES:
         abort(400, f"A state is one of {', '.join(lanes.STATES)}.")
     # Text that was copied from a shortened line ends in an ellipsis.
-    return Filter((state,) if state else tuple(lanes.STATES), name, queue, text.removesuffix("…"), error)
+    text = text.removesuffix("…")
+    states = (state,) if state else tuple(lanes.STATES)
+    return Filter(states, name, queue, text, error, request.args.get("schedule", ""))
 
 
 def _ids_in(parameter: str) -> list[str]:
@@ -64,7 +71,8 @@ def _ids_in(parameter: str) -> list[str]:
 
 def _page(runtime: Runtime, where: Filter) -> Page:
     """A search that takes several requests carries the ids that it has found so far in `found`."""
-    if by_id := jobs.get_job(runtime, where.text or ""):  # whichever tab it was pasted into
+    # An id is found whichever tab it was pasted into, but not from inside another group or schedule.
+    if not (where.error or where.schedule) and (by_id := jobs.get_job(runtime, where.text or "")):
         return Page([by_id])
     ids = _ids_in("found")[: PAGE_SIZE - 1]
     stored = jobs.get_jobs(runtime, ids)
@@ -84,9 +92,9 @@ def _is_past_the_end(page: Page) -> bool:
 def index(runtime: Runtime) -> ResponseReturnValue:
     where = chosen_filter()
     page, counts, go_on = _page(runtime, where), {}, None
-    if _is_past_the_end(page) and not (where.text or where.error):
+    if _is_past_the_end(page) and not (where.text or where.error or where.schedule):
         return redirect(layout.here(cursor=None))
-    if not (where.text or where.queue or where.error):
+    if not where.reads_jobs:
         counts = operations.counts(runtime, layout.COUNT_CAP, name=where.name)
     if page.cursor and len(page) < PAGE_SIZE:
         go_on = layout.here(
@@ -113,12 +121,30 @@ def review(runtime: Runtime) -> ResponseReturnValue:
     return render_template("review.html", page=page)
 
 
+def _groups(runtime: Runtime, name: str) -> Groups:
+    """A count that takes several requests carries a job's id and the count of each group in `found`."""
+    counts = dict(re.findall(r"([0-9a-f]{24})\.([0-9]{1,9})", request.args.get("found", ""))[:GROUPS])
+    stored = jobs.get_jobs(runtime, list(counts))
+    earlier = [(stored[one], int(count)) for one, count in counts.items() if one in stored]
+    cursor, onward = request.args.get("cursor") or None, request.args.get("onward")
+    if sum(job.state == "failed" for job, _ in earlier) < len(counts):
+        onward = None  # a job that stood for its group has been dealt with, so the count starts again
+    groups = Groups(runtime, name, onward or cursor, earlier if onward else (), GROUPS)
+    groups.read(SEARCH_TIME)
+    if groups.cursor and not (cursor or onward):
+        groups.sample()
+    return groups
+
+
 def failures(runtime: Runtime) -> ResponseReturnValue:
     name = request.args.get("name", "").strip()
-    page = jobs.find(runtime, Filter(("failed",), name), GROUPED, request.args.get("cursor") or None)
-    if _is_past_the_end(page):
+    groups, go_on = _groups(runtime, name), None
+    if not groups.counted and request.args.get("cursor"):
         return redirect(layout.here(cursor=None))
-    return render_template("failures.html", page=page, name=name, groups=jobs.group_by_error(page))
+    if groups.cursor and not groups.is_full and groups.counted < GROUPED:
+        found = " ".join(f"{group.job.id}.{group.count}" for group in groups.largest_first)
+        go_on = layout.here(onward=groups.cursor, found=found)
+    return render_template("failures.html", name=name, groups=groups, go_on=go_on)
 
 
 def _found(job: Job | None) -> Job:
@@ -127,7 +153,8 @@ def _found(job: Job | None) -> Job:
     return job
 
 
-def show(runtime: Runtime) -> str:
+def show(runtime: Runtime, problem: str = "") -> str:
+    """`problem` is what is wrong with the message that was typed."""
     job = _found(jobs.get_job(runtime, request.args.get("id", "")))
     imminent = job.state == "waiting" and job.run_at < layout.now(runtime) + timedelta(minutes=5)
     parents, parent_count = jobs.parents(runtime, job, RELATIVES)
@@ -139,6 +166,8 @@ def show(runtime: Runtime) -> str:
         stage=stage(job),
         gauge=gauge(job),
         reason=Reasons(runtime).of(job),
+        awaited=actions.awaited_message(job, runtime.now()),
+        problem=problem,
         timeline=timeline(runtime, job),
         parents=parents,
         more_parents=parent_count - len(parents),
@@ -158,6 +187,8 @@ def change(runtime: Runtime) -> ResponseReturnValue:
     """Apply `action` to the jobs named by `id`, or begin `matching` on all that the page's filter finds."""
     form = request.form
     action = form.get("matching") or form.get("action", "")
+    if action == "send":
+        return _send(runtime)
     if action not in actions.STATES:
         abort(400, "The form names no action that a job has.")
     if "matching" in form:
@@ -169,34 +200,72 @@ def change(runtime: Runtime) -> ResponseReturnValue:
         return layout.report(runtime, "Select at least one job first.", ok=False)
     if not all(versions.values()):
         abort(400, "That form is out of date. Nothing was changed. Load the page again.")
-    if (action == "delete" or len(versions) > 1) and "confirmed" not in form:
-        found = jobs.get_jobs(runtime, list(versions))
-        chosen = jobs.load_args(runtime, [found[job_id] for job_id in versions if job_id in found])
-        back = layout.here(selected=" ".join(versions) if request.endpoint == "change-jobs" else None)
-        return render_template("confirm_jobs.html", action=action, jobs=chosen, back=back)
-    asked = actions.request(action, g.who, form.get("note", "").strip() or None)
+    if "confirmed" not in form and (question := _question(runtime, action, list(versions))):
+        return question
+    asked = actions.request(action, g.who, _note() or None)
     report = actions.act(runtime, asked, versions)
     gone = action == "delete" and report.done and request.endpoint == "change-job"
     return _report(runtime, report, "jobs" if gone else None)
 
 
-def _report(runtime: Runtime, report: Report, to: str | None) -> Response:
+def _note() -> str:
+    return request.form.get("note", "").strip()
+
+
+def _question(runtime: Runtime, action: str, ids: list[str]) -> str | None:
+    """The page that asks first, unless the action is a plain one on one job."""
+    found = jobs.get_jobs(runtime, ids)
+    chosen = [found[job_id] for job_id in ids if job_id in found]
+    forecast, in_list = Forecast().add(chosen, action, runtime.now()), request.endpoint == "change-jobs"
+    lacks_note = in_list and action in actions.TAKE_A_NOTE  # the list has no field for one
+    if not (action == "delete" or len(ids) > 1 or forecast.must_ask or lacks_note):
+        return None
+    return render_template(
+        "confirm_jobs.html",
+        action=action,
+        jobs=jobs.load_args(runtime, chosen),
+        forecast=forecast,
+        back=layout.here(selected=" ".join(ids) if in_list else None),
+    )
+
+
+def _send(runtime: Runtime) -> ResponseReturnValue:
+    form, job = request.form, _found(jobs.get_job(runtime, request.args.get("id", "")))
+    try:
+        value = json.loads(form.get("value", "").strip() or "null")
+    except (ValueError, RecursionError) as error:
+        return show(runtime, f"This is not JSON: {error}. Strings need double quotes."), 400
+    try:
+        sentences = actions.send(
+            runtime, job, form.get("message", ""), value, form.get(f"version-{job.id}", "")
+        )
+    except InvalidInput as error:
+        return show(runtime, f"{error}."), 400
+    except WrongState as error:
+        return layout.report(runtime, f"{error}.", ok=False)
+    return layout.report(runtime, " ".join(sentences), ok=len(sentences) == 1)
+
+
+def _report(runtime: Runtime, report: Report, to: str | None, left: int = 0) -> Response:
+    """`left` is how many jobs a bulk action had not come to when it was stopped."""
     sentences = [] if report.handled == report.refused == 1 else [report.outcome]
+    sentences += [actions.stopped_words(left)] if left else []
     sentences += [f"{reason}." for reason in report.reasons[:1]] + report.caveats
     return layout.report(runtime, " ".join(sentences), ok=not report.refused and not report.caveats, to=to)
 
 
 def _list_of(where: jobs.Filter) -> str:
     state = where.states[0] if len(where.states) == 1 else None
-    return layout.link(
-        "jobs", state=state, name=where.name, queue=where.queue, q=where.text, error=where.error
-    )
+    narrowed = {"name": where.name, "queue": where.queue, "error": where.error, "schedule": where.schedule}
+    return layout.link("jobs", state=state, q=where.text, **narrowed)
 
 
 def show_bulk(runtime: Runtime) -> ResponseReturnValue:
     found = actions.get(runtime, request.args.get("id", ""))
     if found.finished and found.confirmed:
-        return _report(runtime, found.report, _list_of(found.where))
+        return _report(runtime, found.report, _list_of(found.where), found.total - found.report.handled)
+    if found.stopped:
+        return layout.report(runtime, "Stopped. Nothing was changed.", to=_list_of(found.where))
     sample = [] if found.confirmed else list(jobs.get_jobs(runtime, found.sample).values())
     return render_template(
         "bulk.html",
@@ -209,8 +278,10 @@ def show_bulk(runtime: Runtime) -> ResponseReturnValue:
 
 def continue_bulk(runtime: Runtime) -> Response:
     bulk_id = request.args.get("id", "")
-    if "confirmed" in request.form:
-        actions.carry_out(runtime, bulk_id, g.who, BULK_TIME)
+    if "stop" in request.form:
+        actions.stop(runtime, bulk_id)
+    elif "confirmed" in request.form:
+        actions.carry_out(runtime, bulk_id, g.who, BULK_TIME, _note())
     else:
         actions.list_more(runtime, bulk_id, BULK_TIME)
     return redirect(layout.here(), 303)

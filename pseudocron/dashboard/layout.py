@@ -10,7 +10,7 @@ from flask import Flask, g, redirect, request
 from itsdangerous import BadData, URLSafeSerializer
 from werkzeug.wrappers import Response
 
-from pseudocron.admin import actions, jobs, operations
+from pseudocron.admin import actions, effects, jobs, operations
 from pseudocron.admin.jobs import Job
 from pseudocron.dashboard.access import Access, read_cookie, write_cookie
 from pseudocron.monitor import display
@@ -101,6 +101,8 @@ def install(app: Flask, runtime: Runtime, gate: Access) -> None:
         "reviews": lambda: jobs.count_jobs(runtime, "review", limit=COUNT_CAP),
         "location": lambda: runtime.store.location,
         "actions_for": actions.actions_for,
+        "summaries": effects.SUMMARIES,
+        "take_a_note": actions.TAKE_A_NOTE,
         "version_of": jobs.version,
         "error_pattern": jobs.error_pattern,
         "preview": _preview_args,

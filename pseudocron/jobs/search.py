@@ -123,6 +123,17 @@ def find_jobs(
     return page
 
 
+def oldest_failures(site: Site, name: str | None, limit: int) -> list[Job]:
+    """Up to `limit` failed jobs, shared evenly between the hooks that have any."""
+    names = _lanes(site, [lanes.FAILED], name)[:limit]
+    return [Job(site, record) for record in site.store.heads(names, limit // len(names))] if names else []
+
+
+def cursor_after(job: Job) -> str:
+    """Leads to the jobs that follow this one in a search that has no `unique`."""
+    return f"{job.record.at}-{job.record.key}"
+
+
 def _position(cursor: str | None) -> Position | None:
     if cursor is None:
         return None

@@ -195,3 +195,22 @@ def test_a_bulk_action_counts_each_job_once_across_writes(cli, local_cron, monke
     result = cli("task", "run", "--all", code=1)
     assert result.stdout == "10 jobs made due, 1 refused.\n"
     assert "waits for other jobs" in result.stderr
+
+
+def test_a_group_of_failures_is_listed_and_retried(cli, local_cron):
+    local_cron.add_tasks_to_queue(
+        "fail", [{"why": f"SMTP {code} for {n}"} for n, code in enumerate([450, 450, 550])]
+    )
+    local_cron.run_due()
+    groups = cli.json("task", "failures")
+    assert [(one["pattern"], one["jobs"]) for one in groups] == [("SMTP 450 for …", 2), ("SMTP 550 for …", 1)]
+    assert cli("task", "retry", "--group", groups[0]["group"]).stdout == "2 jobs retried.\n"
+
+
+def test_list_the_runs_of_one_schedule(cli, local_cron, clock):
+    for key in ("ada", "bob"):
+        local_cron.schedule_task("greet", 60, key, key=key)
+    clock.advance(60)
+    local_cron.run_due()
+    assert cli("task", "list", "--schedule", "greet:ada", "--field", "schedule").stdout == "greet:ada\n"
+    assert cli("task", "list", "--schedule", "greet:ada", "--format", "count").stdout == "1\n"

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from flask import g, render_template
 
 from pseudocron import Fail, NeedsReview, current_job, on, recurring, task
 from pseudocron.admin import actions
@@ -224,3 +225,54 @@ def test_confirmations_name_the_event_and_the_reach_of_its_pause(shop, admin, cl
     pause = admin.press("Pause: sweep", on=listed).text
     assert all(words in pause for words in ("Pause every event of sweep?", "2 events"))
     assert "Resumed sweep." in admin.press("Resume: sweep", on=admin.press("Yes, pause")).text
+
+
+def test_stop_says_how_many_went_and_is_final(shop, admin, small_steps):
+    shop.add_tasks_to_queue("broken", [{}] * 10)
+    admin.open("jobs?state=waiting")
+    admin.press("Delete all matching…")
+    go_on(admin)
+    working = admin.press("Yes, delete")
+    assert "4 jobs deleted. Stopped, with 6 jobs left alone." in admin.press("Stop").text
+    assert "4 jobs deleted. Stopped" in admin.press("Continue", on=working).text  # a request that came late
+    assert len(shop.find_jobs()) == 6
+
+
+def test_stop_while_counting_changes_nothing(shop, admin, small_steps):
+    shop.add_tasks_to_queue("broken", [{}] * 110)
+    admin.open("jobs?state=waiting")
+    assert "Counting the jobs" in admin.press("Delete all matching…").text
+    assert "Stopped. Nothing was changed." in admin.press("Stop").text
+
+
+def test_a_note_goes_to_each_job_that_is_decided(shop, admin, runs, small_steps):
+    first, *others = ended(shop, "refund", [{}] * 10)
+    admin.open("jobs?state=review")
+    assert "Reject 1 job?" in admin.press("Reject", id=first.id).text
+    admin.press("Yes, reject", note="fraud")
+    assert first.refresh().error == "Rejected: fraud"
+    admin.press("Approve all matching…")
+    admin.press("Yes, approve", note="checked")
+    go_on(admin)
+    runs.clear()
+    Harness(shop).drain()
+    assert runs == ["checked"] * len(others)
+
+
+def test_a_read_only_user_sees_no_controls(shop, monkeypatch):
+    (failed,), (parked, _) = ended(shop, "broken", [{}]), ended(shop, "refund", [{}] * 2)
+    waits = task(name="order")(lambda: current_job().wait_for("paid")).enqueue()
+    Harness(shop).drain()
+    bulk = actions.begin(shop.runtime, "approve", Filter(), 60)
+    admin = Visitor(shop).sign_in(shop)
+
+    def render(*args, **context):
+        g.read_only = True
+        return render_template(*args, **context)
+
+    monkeypatch.setattr("pseudocron.dashboard.jobs.render_template", render)
+    paths = ["jobs", "jobs?state=failed", "failures", "review", f"bulk?id={bulk.id}"]
+    for path in paths + [f"job?id={job.id}" for job in (failed, parked, waits)]:
+        page = admin.open(path)
+        assert {label for form in page.forms for label in form["buttons"]} <= {"", "Search", "Sign out"}, path
+        assert not page.job_ids and 'name="note"' not in page.html and "Decide several" not in page.text

@@ -6,10 +6,13 @@ import pytest
 from playwright.sync_api import expect
 from werkzeug.serving import make_server
 
-from pseudocron import NeedsReview, PseudoCron, recurring, task
+from pseudocron import Fail, NeedsReview, PseudoCron, current_job, recurring, task
+from pseudocron.admin import actions
 from pseudocron.testing import Harness
 from pseudocron.web import tokens
+from tests.dashboard.visitor import flask_site
 from tests.support.browser import chromium
+from tests.support.stores import throwaway
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.timeout(240)
@@ -248,3 +251,78 @@ def test_a_live_page_is_in_local_time_and_says_when_it_is_not_live(shop, root, p
     expect(alert).to_be_hidden()
     tokens.revoke_all(shop.runtime)
     expect(alert).to_contain_text("you are no longer signed in")
+
+
+class TestOnTwoStores:
+    @pytest.fixture(params=["sqlite", "postgres"])
+    def shop(self, request, tmp_path, clock):
+        with throwaway(request.param, tmp_path) as address:
+            cron = flask_site(clock=clock, **address.settings)
+            yield cron
+            cron.close()
+
+    def test_one_wait_gets_its_message_and_the_others_time_out(self, shop, root, page):
+        order = task(name="order")(lambda: current_job().wait_for("paid", timeout=3600))
+        paid, *_ = (order.enqueue() for _ in range(3))
+        Harness(shop).drain()
+        page.set_viewport_size({"width": 1280, "height": 800})
+        page.goto(root + f"job?id={paid.id}")
+        cut_off = "all => all.filter(one => one.parentElement.scrollWidth > one.parentElement.clientWidth)"
+        assert page.locator("[data-exact]").evaluate_all(cut_off) == []
+        page.get_by_label("Its value").fill('{"amount": 5}')
+        page.get_by_role("button", name="Send").click()
+        expect(page.get_by_text("Sent the message paid")).to_be_visible()
+        Harness(shop).drain()
+        assert paid.refresh().result == {"amount": 5}
+
+        page.goto(root + "jobs?state=waiting")
+        page.get_by_role("button", name="Run all matching").click()
+        expect(page.get_by_text("This times out the wait of 2 jobs")).to_be_visible()
+        page.get_by_role("button", name="Yes, run").press("Enter")
+        expect(page.locator(".notice")).to_contain_text("2 jobs made due. Timed out the wait of 2 jobs.")
+
+    def test_a_group_behind_a_large_one_is_searched_and_its_delete_stopped(
+        self, shop, root, page, monkeypatch
+    ):
+        @task
+        def mail(code, to):
+            raise Fail(f"SMTP {code} for {to}@example.com")
+
+        for name in ("dashboard.jobs.SEARCH_TIME", "dashboard.jobs.BULK_TIME"):
+            monkeypatch.setattr(f"pseudocron.{name}", 0)
+        monkeypatch.setattr("pseudocron.admin.failures.BATCH", 5)
+        monkeypatch.setattr(actions, "PER_WRITE", 2)
+        for code, to in [(550, "ada")] * 5 + [(550, "bob")] + [(450, "ada")] * 12:
+            mail.enqueue(code, to)
+        Harness(shop).drain()
+        page.goto(root + "failures")
+        expect(page.locator("[data-label=Jobs]")).to_have_text(["12", "6"])
+        page.get_by_role("link", name="SMTP 550").click()
+        page.get_by_role("searchbox").fill("ada")
+        page.get_by_role("searchbox").press("Enter")
+        page.wait_for_url("**q=ada**")
+        page.get_by_role("button", name="Delete all matching").click()
+        expect(page.get_by_role("heading")).to_have_text("Delete 5 jobs?")
+        page.add_init_script("HTMLFormElement.prototype.submit = () => {}")  # so that it waits for Stop
+        page.get_by_role("button", name="Yes, delete").press("Enter")
+        expect(page.get_by_role("button", name="Stop")).to_be_focused()
+        page.keyboard.press("Enter")
+        expect(page.locator(".notice")).to_have_text("2 jobs deleted. Stopped, with 3 jobs left alone.")
+        assert len(shop.find_jobs()) == 16
+
+    def test_on_a_phone_several_are_decided_from_the_last_row_with_a_note(self, shop, root, page):
+        first, *_, last = in_review(shop, 12)
+        page.set_viewport_size({"width": 390, "height": 700})
+        page.goto(root + "jobs?state=review")
+        page.get_by_label(first.id).check()
+        expect(page.get_by_role("button", name="Reject", exact=True)).to_be_in_viewport()
+        page.get_by_label(last.id).check()
+        for _ in range(2):
+            page.keyboard.press("Tab")
+        expect(page.locator("#actions button").first).to_be_focused()
+        page.get_by_role("button", name="Reject", exact=True).click()
+        page.get_by_label("Note").fill("fraud")
+        page.get_by_label("Note").press("Enter")  # decides nothing
+        page.get_by_role("button", name="Yes, reject").press("Enter")
+        expect(page.get_by_role("status")).to_have_text("2 jobs rejected.")
+        assert {first.refresh().error, last.refresh().error} == {"Rejected: fraud"}

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from urllib.parse import quote
 
-from pseudocron import Fail, task
+from pseudocron import Fail, on, recurring, task
 from pseudocron.testing import Harness
 from tests.dashboard.visitor import Visitor
 
@@ -37,3 +37,33 @@ def test_a_long_search_keeps_what_it_has_found(any_shop, monkeypatch):
     while "Go on" in admin.page.links:
         admin.click("Go on")
     assert admin.page.job_ids == [added[n].id for n in (80, 40, 0)]
+
+
+def test_the_runs_of_one_schedule(any_shop):
+    digest = task(name="mail:digest")(lambda: None)
+    for key in ("user:7", "user:77"):
+        digest.schedule(3600, key=key)
+    recurring(3600, name="report")(lambda: None)
+    on("sweep")(lambda: None)
+    any_shop.schedule_event(any_shop.runtime.now() / 1e6 + 3600, "daily", "sweep")
+    digest.enqueue()
+    Harness(any_shop).drain()
+    Harness(any_shop).advance(3600)
+    admin = Visitor(any_shop).sign_in(any_shop)
+
+    def runs(name):
+        return admin.open(f"jobs?schedule={quote(name)}").job_ids
+
+    found = [runs(name) for name in ("mail:digest:user:7", "mail:digest:user:77", "report", "sweep")]
+    assert [len(ids) for ids in found] == [1] * 4
+    assert len({ids[0] for ids in found}) == 4
+    assert [runs(name) for name in ("mail:digest", "user:7", "\0", "x:" * 150, "é" * 400)] == [[]] * 5
+    digest.unschedule("user:7")
+    assert runs("mail:digest:user:7") == found[0]
+
+    admin.click("Done")
+    assert ("schedule", "mail:digest:user:7") in next(
+        form["fields"] for form in admin.page.forms if "Search" in form["buttons"]
+    )
+    assert "Delete 1 job?" in admin.press("Delete all matching…").text
+    assert "Only runs of the schedule mail:digest:user:7" in admin.press("Yes, delete").text

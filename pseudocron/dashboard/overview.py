@@ -10,7 +10,7 @@ from pseudocron.admin import operations
 from pseudocron.admin.operations import Point, series
 from pseudocron.dashboard import layout
 from pseudocron.monitor import health
-from pseudocron.monitor.display import span_words
+from pseudocron.monitor.display import duration_words
 from pseudocron.runtime import Runtime
 
 
@@ -66,10 +66,10 @@ def _charts(runtime: Runtime, window: Window) -> list[Chart]:
         Chart(
             "Lateness",
             "info",
-            span_words(max(point.max_lateness for point in points)),
+            duration_words(max(point.max_lateness for point in points)),
             "at worst",
-            f"Mean wait once due, peak {span_words(max(late))}" if any(late) else "",
-            _bars(points, late, lambda mean: f"{span_words(mean)} on average"),
+            f"Mean wait once due, peak {duration_words(max(late))}" if any(late) else "",
+            _bars(points, late, lambda mean: f"{duration_words(mean)} on average"),
         ),
     ]
 

@@ -28,6 +28,7 @@ from pseudocron.stores.protocol import Store
 
 Result = TypeVar("Result")
 
+COMMAND = "manage.py cron"
 _OWN_DATABASE = f"django://{DEFAULT_DB_ALIAS}"
 
 
@@ -38,6 +39,8 @@ class DjangoRuntime(Runtime):
         super().__init__(owner, _with_defaults(self.named), None)
         # A project with only the line in wsgi.py has its jobs under the working directory.
         self.instance = base_dir() / "instance" if apps.is_installed(APP) else instance_folder(None)
+        if apps.is_installed(APP):  # which is what gives manage.py the command
+            self.command = COMMAND
         self.testable = True
         # Tests and production often share one settings module, so tests must not follow its `trigger`.
         self._test_settings = replace(self._test_settings, trigger="off")

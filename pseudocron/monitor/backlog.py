@@ -40,10 +40,10 @@ def overdue(reading: Reading) -> Iterator[Finding]:
     if unserved:
         names = listing(one.queue for one in unserved)
         message = f"No runner serves the queue {names}: {_waiting_words(unserved)}."
-        advice = "Start `pseudocron worker` for that queue, or add it to the `queues` setting."
+        advice = f"Start `{reading.command} worker` for that queue, or add it to the `queues` setting."
         yield Finding("overdue", "error", message, advice, _page_link(unserved))
     if behind:
-        advice = "If it does not catch up, raise `threads` or `runners`, or add a `pseudocron worker`."
+        advice = f"If it does not catch up, raise `threads` or `runners`, or add `{reading.command} worker`."
         message = f"Jobs are running, but there is a backlog of {_waiting_words(behind)}."
         yield Finding("overdue", "warning", message, advice, _page_link(behind))
     missed = [
@@ -73,19 +73,19 @@ def _waiting_words(waiting: list[WaitingLane]) -> str:
 
 
 def _stall_advice(reading: Reading) -> str:
-    settings = reading.runtime.settings
+    settings, command = reading.runtime.settings, reading.command
     if reading.runners:
         return (
             "A runner is alive but does not take this work. Check that it has this code and serves this "
             "queue, and that its jobs are not stuck; then restart it."
         )
     if settings.trigger == "off":
-        return "`trigger` is off, so start `pseudocron worker`, or call `pseudocron run` from cron."
+        return f"`trigger` is off, so start `{command} worker`, or call `{command} run` from cron."
     if not settings.timer:
         return "`timer` is off, so only visits start a run. Turn it on, or set up a pinger."
     return (
         "Check that the site is up and has had a visit since it started, and look in its log for store "
-        "errors. A host that stops idle processes needs a pinger. `pseudocron run` runs the work now."
+        f"errors. A host that stops idle processes needs a pinger. `{command} run` runs the work now."
     )
 
 
@@ -117,7 +117,13 @@ def unhandled(reading: Reading) -> Iterator[Finding]:
         f"Import the module that registers {first.hook!r}, or delete its jobs. If another app handles "
         f"them, set `produce_only`.{nearest(first.name, known)}"
     )
-    level: Level = "error" if first.waited >= PATIENCE else "warning"
+    # A hook that ran lately may be another app's, so it is not yet an error.
+    ended = reading.ended_lately({lane.hook for lane in waiting})
+    if first.hook in ended:
+        ago = span(reading.now - ended[first.hook])
+        advice = f"Its last job ran {ago} ago, so a deploy may have removed it. {advice}"
+    stalled = any(lane.waited >= PATIENCE and lane.hook not in ended for lane in waiting)
+    level: Level = "error" if stalled else "warning"
     yield Finding("unhandled", level, f"There is no handler for {what}.", advice, _page_link(waiting))
 
 

@@ -7,6 +7,7 @@ from datetime import datetime
 from urllib.parse import urlencode
 
 from pseudocron.jobs.search import as_text
+from pseudocron.model.checks import count_words
 from pseudocron.model.checks import span_words as span_words
 
 MASK = "••••••"
@@ -81,6 +82,11 @@ def link(page: str, /, **query: object) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration_words(seconds: float) -> str:
+    """A measured time. Under a minute it keeps its tenths, which tell 1.6 seconds from 2.4."""
+    return count_words({"second": round(seconds, 1)}) if 1 <= seconds < 59.95 else span_words(seconds)
 
 
 def time_words(moment: datetime, now: datetime) -> str:

@@ -12,7 +12,7 @@ from pseudocron.runtime import Runtime
 from pseudocron.web import tokens
 
 # With the store down, the caller's token cannot be checked, so the reply gives no details.
-_STORE_DOWN = Finding("store", "error", "The store is not available.", "`pseudocron doctor` names the cause.")
+_STORE_DOWN = "The store is not available."
 
 
 def _reply(body: str | bytes, status: int, content_type: str = "text/plain; charset=utf-8") -> Response:
@@ -36,7 +36,9 @@ def health(runtime: Runtime, request: Request) -> Response:
             return refusal
         found = check(runtime)
     except StoreError:
-        found = Health([_STORE_DOWN])
+        found = Health(
+            [Finding("store", "error", _STORE_DOWN, f"`{runtime.command} doctor` names the cause.")]
+        )
     body = {"ok": found.ok, "summary": found.summary, "findings": [one._asdict() for one in found.findings]}
     return _reply(json.dumps(body), 200 if found.ok else 503, "application/json")
 
@@ -53,4 +55,4 @@ def metrics(runtime: Runtime, request: Request) -> Response:
 
         return _reply(render(runtime), 200, CONTENT_TYPE)
     except StoreError:
-        return _reply(f"{_STORE_DOWN.message}\n", 503)
+        return _reply(f"{_STORE_DOWN}\n", 503)

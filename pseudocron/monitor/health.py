@@ -10,12 +10,10 @@ from pseudocron.jobs.snapshot import read_lease
 from pseudocron.model import lanes
 from pseudocron.model.errors import StoreError, StoreMissing
 from pseudocron.model.job import TASK_PREFIX
-from pseudocron.model.policy import FREE_CUT_OFFS
-from pseudocron.monitor import backlog
+from pseudocron.monitor import backlog, notes
 from pseudocron.monitor.display import link
 from pseudocron.monitor.reading import COUNT_LIMIT, PATIENCE, Finding, Reading, count, listing, span
 from pseudocron.runtime import Runtime
-from pseudocron.site.registry import registry
 from pseudocron.stores.protocol import OlderFormat
 
 _LOOPBACK_NORMAL = {
@@ -124,7 +122,8 @@ def _abandoned(reading: Reading) -> Iterator[Finding]:
             "runner",
             "error" if stuck else "warning",
             f"A runner died holding {count(jobs, 'job')}.",
-            "The next runner takes them back. If none starts, visit the site or call `pseudocron run`.",
+            "The next runner takes them back. If none starts, visit the site or call "
+            f"`{reading.command} run`.",
             link("jobs", state="running"),
         )
 
@@ -141,6 +140,7 @@ def _loopback(reading: Reading) -> Iterator[Finding]:
     else:
         what, advice = _LOOPBACK_FAULTS.get(cause, (f"failed: {cause}", "Check `loopback_url`"))
         advice += '. Jobs still run, in the process that finds them; trigger="thread" skips the loopback.'
+        advice += " The next loopback that works clears this."
         yield Finding("loopback", "warning", f"{subject} {what} ({detail}).", advice)
 
 
@@ -152,7 +152,7 @@ def _broker(reading: Reading) -> Iterator[Finding]:
     if not report or reading.now - report.at >= PATIENCE:  # a live consumer repeats its report
         if not settings.produce_only:
             when = f"for {span(reading.now - report.at)}" if report else "yet"
-            advice = "One starts with a web process's first visit, or with `pseudocron worker`."
+            advice = f"One starts with a web process's first visit, or with `{reading.command} worker`."
             yield Finding("broker", "warning", f"No RabbitMQ consumer has been seen {when}.", advice)
     elif error := report.facts.get("error"):
         advice = "Check that RabbitMQ is up and matches `broker`. Messages wait there meanwhile."
@@ -176,8 +176,7 @@ def _time_limits(reading: Reading) -> Iterator[Finding]:
         )
 
 
-def _where_jobs_run(reading: Reading) -> Iterator[Finding]:
-    """Jobs that are stuck in a thread, and what runners have noted about tasks that need a process."""
+def _stuck(reading: Reading) -> Iterator[Finding]:
     runtime, snapshot = reading.runtime, reading.snapshot
     stuck = [job_id for record in snapshot.leases[0] for job_id in read_lease(record.body).stuck]
     if jobs := search.get_jobs(runtime, stuck).values():
@@ -189,31 +188,6 @@ def _where_jobs_run(reading: Reading) -> Iterator[Finding]:
             "Restart the process to end it. With `isolate=True` and `timeout=`, the task's limit is hard."
         )
         yield Finding("stuck", "error", message, advice, link("jobs", state="running"))
-    for note in status.recent_notes(runtime.store, snapshot.now):
-        name, ago = note.hook.removeprefix(TASK_PREFIX), span(snapshot.now - note.at)
-        undecided = not registry.policy(note.hook).isolate_is_set
-        if note.kind == "no-process":
-            message = f"Isolated jobs run in threads, since no process could be started {ago} ago."
-            yield Finding("isolation", "warning", message, f"{note.reason}.")
-        elif note.kind == "computes" and undecided:
-            message = (
-                f"A job of {name} computed for {note.reason} in a web worker {ago} ago, which slows pages."
-            )
-            yield Finding("isolation", "warning", message, "Give its task `isolate=True`.")
-        elif note.kind == "blocks-loop":
-            message = (
-                f"A job of {name} ({note.reason}) blocked the event loop {ago} ago, holding up the rest."
-            )
-            advice = "Give its blocking call to `asyncio.to_thread`, or make its handler a plain `def`."
-            yield Finding("event-loop", "warning", message, advice)
-        elif note.kind == "cut-off" and not registry.policy(note.hook).isolate:
-            job = search.get_job(runtime, note.reason)
-            if job and job.data.cut_offs >= FREE_CUT_OFFS and job.state not in ("done", "cancelled"):
-                message = (
-                    f"Shutdowns have cut off a job of {name} ({job.id}) {job.data.cut_offs} times in a row."
-                )
-                advice = "Give its task `isolate=True`, or split its work into steps."
-                yield Finding("isolation", "error", message, advice, link("job", id=job.id))
 
 
 def _retries(reading: Reading) -> Iterator[Finding]:
@@ -233,7 +207,7 @@ def _retries(reading: Reading) -> Iterator[Finding]:
     retrying = [one.job for one in unfinished if one.outcome == "error"]
     retrying += [job for job in upcoming if job.data.attempts and job.error]
     if retrying:
-        advice = "Read the errors with `pseudocron history`, or in the dashboard."
+        advice = f"Read the errors with `{reading.command} history`, or in the dashboard."
         message = f"Being retried after an error: {listing(job.name for job in retrying)}."
         yield Finding("retrying", "warning", message, advice, link("job", id=retrying[0].id))
 
@@ -260,7 +234,9 @@ def _in_state(reading: Reading, prefix: str) -> str:
 
 def _failures(reading: Reading) -> Iterator[Finding]:
     if failed := _in_state(reading, lanes.FAILED):
-        advice = "Read the errors, then use `pseudocron task retry` or `task delete`, or the dashboard."
+        advice = (
+            f"Read the errors, then use `{reading.command} task retry` or `task delete`, or the dashboard."
+        )
         yield Finding(
             "failures", "warning", f"{failed} failed, with no attempts to come.", advice, "failures"
         )
@@ -270,14 +246,17 @@ def _failures(reading: Reading) -> Iterator[Finding]:
 
 def _reviews(reading: Reading) -> Iterator[Finding]:
     if parked := _in_state(reading, lanes.REVIEW):
-        advice = "Use `pseudocron task approve` or `task reject`, or the dashboard."
+        advice = f"Use `{reading.command} task approve` or `task reject`, or the dashboard."
         yield Finding("reviews", "warning", f"{parked} waiting for review.", advice, "review")
 
 
 def _orphans(reading: Reading) -> Iterator[Finding]:
     names = [one.name for one in reading.schedules if one.orphaned]
     if names and not reading.runtime.settings.produce_only:
-        advice = "Import the module that declares it, or use `pseudocron schedule delete` or the dashboard."
+        advice = (
+            f"Import the module that declares it, or use `{reading.command} schedule delete` "
+            "or the dashboard."
+        )
         message = f"This code does not declare the schedule {listing(names)}."
         yield Finding("orphans", "warning", message, advice, link("schedules", q=names[0]))
 
@@ -286,9 +265,8 @@ def _pauses(reading: Reading) -> Iterator[Finding]:
     paused = [f"the {kind} {name}" for kind, name in sorted(reading.snapshot.paused)]
     paused += [f"the schedule {one.name}" for one in reading.schedules if one.paused]
     if paused:
-        advice = "When it is time, use `pseudocron resume` or the dashboard."
-        schedule = next((one.name for one in reading.schedules if one.paused), "")
-        where = "./#paused" if reading.snapshot.paused else link("schedules", q=schedule)
+        advice = f"When it is time, use `{reading.command} resume` or the dashboard."
+        where = "./#paused" if reading.snapshot.paused else link("schedules", paused=1)
         yield Finding("pauses", "warning", f"Paused: {listing(paused)}.", advice, where)
 
 
@@ -301,7 +279,8 @@ _CHECKS: tuple[Callable[[Reading], Iterator[Finding]], ...] = (
     _loopback,
     _broker,
     _time_limits,
-    _where_jobs_run,
+    _stuck,
+    notes.findings,
     _retries,
     _failures,
     backlog.stranded,

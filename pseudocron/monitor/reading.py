@@ -1,5 +1,7 @@
 """One reading of the store for health, metrics and the reasons for waiting, and a check's `Finding`."""
 
+import os
+import socket
 from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -24,6 +26,7 @@ PATIENCE = 600 * SECOND  # how long due work may wait: room for a deploy, or for
 COUNT_LIMIT = 10_000
 
 _MOST_LANES_READ = 100  # lanes whose first job is read
+_OVERLAP = 60 * SECOND  # for how long into a deploy the old processes may still finish jobs
 
 
 class Finding(NamedTuple):
@@ -75,6 +78,7 @@ class Reading:
     def __init__(self, runtime: Runtime) -> None:
         registry.discover()
         self.runtime = runtime
+        self.command = runtime.command
         self.snapshot = Snapshot(runtime)
         self.now = self.snapshot.now
         self.runners: list[LeaseData] = [read_lease(record.body) for record in self.snapshot.leases[0]]
@@ -132,10 +136,26 @@ class Reading:
         overdue = {job_id for runner in self.runners for job_id in runner.overdue}
         return {job.hook for job in self.running_jobs if job.id not in overdue}
 
+    def ended_lately(self, hooks: Collection[str]) -> dict[str, int]:
+        """When an attempt last ended, for those of these hooks that have had one within `PATIENCE`."""
+        ended = stats.last_ended(self.runtime, hooks) if hooks else {}
+        return {hook: at for hook, at in ended.items() if self.now - at < PATIENCE}
+
     def taken_lately(self, hooks: Collection[str]) -> set[str]:
-        """Those of these hooks that some runner, in whatever process, has taken lately."""
+        """Those of these hooks that some runner, in whatever process, has taken lately and still could."""
         if not hooks:
             return set()
-        ended = stats.last_ended(self.runtime, hooks)
-        recent = {hook for hook, at in ended.items() if self.now - at < PATIENCE}
+        recent = {hook for hook, at in self.ended_lately(hooks).items() if self._still_handled(hook, at)}
         return recent | self.running.intersection(hooks)
+
+    def _still_handled(self, hook: str, ended: int) -> bool:
+        """An attempt from before this process started may be the work of code that a deploy has replaced.
+
+        So it counts only while another process has a runner that is old enough to have made it.
+        """
+        if hook in registry.handlers or self.runtime.settings.produce_only:
+            return True
+        if self.now - ended < self.runtime.uptime() - _OVERLAP:
+            return True
+        here = socket.gethostname(), os.getpid()
+        return any(one.started <= ended and (one.host, one.pid) != here for one in self.runners)

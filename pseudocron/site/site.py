@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
-from time import monotonic
+from time import monotonic, time
 from typing import TYPE_CHECKING, TypeVar
 
 from pseudocron.log import Log
@@ -74,6 +74,7 @@ class Site(ABC):
         self.settings = settings
         self.app = app
         self.instance = instance_folder(app)
+        self.command = "pseudocron"  # what advice calls the command line
         self.log = Log(app)
         self.hint = Hint()
         self.clock = settings.clock  # replaces the store's clock
@@ -87,6 +88,7 @@ class Site(ABC):
         self.outer_app: object = None  # what a command was told to load, if that hides this site
         self.lifespan_state: dict[str, object] = {}  # what an ASGI app's start-up left for its requests
         self.testable = bool(app)  # `testing` may become true
+        self._set_up_at = (self.clock or time)()
         self._store: Store | None = None
         self._remove_scratch: Callable[[], object] = lambda: None  # a temporary store's folder
         self._barred_to_tests = False  # `_store` is a lasting one that tests may not use
@@ -146,6 +148,10 @@ class Site(ABC):
 
     def now(self) -> int:
         return round(self.clock() * SECOND) if self.clock else self.store.now()
+
+    def uptime(self) -> int:
+        """How long ago this process, or the one that forked it, set the app up."""
+        return round(((self.clock or time)() - self._set_up_at) * SECOND)
 
     @property
     def signer(self) -> Signer:

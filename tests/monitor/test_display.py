@@ -5,7 +5,16 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from pseudocron.monitor.display import MASK, for_csv, for_terminal, mask, mask_text, span_words, time_words
+from pseudocron.monitor.display import (
+    MASK,
+    duration_words,
+    for_csv,
+    for_terminal,
+    mask,
+    mask_text,
+    span_words,
+    time_words,
+)
 
 
 @pytest.mark.parametrize(
@@ -65,3 +74,8 @@ def test_any_text_stays_text():
 )
 def test_secrets_in_headers_and_assignments_are_masked(value):
     assert "hunter2" not in str(mask(value))
+
+
+def test_a_measured_time_keeps_its_tenths_under_a_minute():
+    spans = {0.25: "250 ms", 1.02: "1 second", 1.6: "1.6 seconds", 59.9: "59.9 seconds", 59.96: "1 minute"}
+    assert {seconds: duration_words(seconds) for seconds in spans} == spans

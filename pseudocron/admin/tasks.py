@@ -1,6 +1,7 @@
 """Each task or hook with its counts of jobs, its statistics and its limits."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 from pseudocron.admin import operations
@@ -16,13 +17,24 @@ from pseudocron.site.registry import registry
 
 COUNT_CAP = 1000  # a page makes three counts for each task
 _COUNTED = ("waiting", "failed", "review")
+_MOST_RANKED = 50  # tasks whose jobs are counted for a sort
+
+_FIGURES: dict[str, Callable[[stats.Totals], float | None]] = {
+    "succeeded": lambda totals: totals.succeeded,
+    "failure-rate": lambda totals: totals.failure_rate,
+    "duration": lambda totals: totals.duration.mean(),
+}
+SORTS = ("name", "waiting", "failed", *_FIGURES)
+
+_Lanes = dict[str, dict[str, dict[str, int]]]  # by hook and state: each lane, and its lowest time
 
 
 class TaskSummary(NamedTuple):
     name: str
     handled: bool  # by this process
+    is_task: bool  # and not a hook, whose jobs come from events and schedules
     queue: str
-    runs_in: str
+    runs_in: str  # such as "in threads"
     limits: list[str]
     counts: dict[str, int]  # of unfinished jobs, by state
     succeeded: int  # this and the next three are about attempts, since statistics began
@@ -44,34 +56,43 @@ def paused_queue(runtime: Runtime, name: str) -> str | None:
     return queue if operations.Pause("queue", queue) in operations.paused(runtime) else None
 
 
-def list_tasks(runtime: Runtime, text: str, limit: int, offset: int) -> tuple[list[TaskSummary], int]:
-    """A page of those that are handled here or have unfinished jobs, by name; and how many there are."""
-    store, stored = runtime.store, defaultdict[str, dict[str, list[str]]](lambda: defaultdict(list))
+def list_tasks(
+    runtime: Runtime, text: str, limit: int, offset: int, sort: str = "name"
+) -> tuple[list[TaskSummary], int]:
+    """A page of those that are handled here or have unfinished jobs, and how many there are.
+
+    `sort` is one of `SORTS`. A figure puts the largest first.
+    """
+    store = runtime.store
+    stored: _Lanes = defaultdict(lambda: defaultdict(dict))
     for state in _COUNTED:
         for prefix in lanes.STATES[state]:
-            for lane in store.lanes(prefix):
-                stored[lanes.parts(prefix, lane)[0]][state].append(lane)
+            for lane, at in store.lanes(prefix).items():
+                stored[lanes.parts(prefix, lane)[0]][state][lane] = at
     reading = Reading(runtime)
     running = Counter(job.hook for job in reading.running_jobs)
     named = sorted((hook.removeprefix(TASK_PREFIX), hook) for hook in {*registry.handlers, *stored, *running})
     named = [(name, hook) for name, hook in named if text.lower() in name.lower()]
+    if sort != "name":
+        figures = _figures(runtime, sort, [hook for _, hook in named], stored)
+        named.sort(key=lambda one: -figures.get(one[1], -1))
     shown, paused = named[offset : offset + limit], operations.paused(runtime)
     totals, found = stats.totals_of(runtime, [hook for _, hook in shown]), []
     for name, hook in shown:
-        policy, outcomes, duration = registry.policy(hook), totals[hook].outcomes, totals[hook].duration
-        counts = {state: store.count(held, COUNT_CAP) for state, held in stored[hook].items()}
-        succeeded, failed = outcomes.get("done", 0), sum(outcomes.get(one, 0) for one in stats.FAILURES)
+        policy, duration = registry.policy(hook), totals[hook].duration
+        counts = {state: store.count(list(held), COUNT_CAP) for state, held in stored[hook].items()}
         handled = hook in registry.handlers
         found.append(
             TaskSummary(
                 name=name,
                 handled=handled,
+                is_task=hook.startswith(TASK_PREFIX),
                 queue=policy.queue,
                 runs_in=_runs_in(reading, hook, policy),
                 limits=_limits(policy) if handled else [],
                 counts=counts | {"running": running[hook]},
-                succeeded=succeeded,
-                failure_rate=failed / (failed + succeeded) if failed + succeeded else None,
+                succeeded=totals[hook].succeeded,
+                failure_rate=totals[hook].failure_rate,
                 mean_duration=duration.mean(),
                 usual_duration=duration.bound_of(0.95),
                 pause=paused.get(operations.Pause("hook", name)),
@@ -81,14 +102,28 @@ def list_tasks(runtime: Runtime, text: str, limit: int, offset: int) -> tuple[li
     return found, len(named)
 
 
+def _figures(runtime: Runtime, sort: str, hooks: list[str], stored: _Lanes) -> dict[str, float]:
+    """What to sort by, for those of the hooks that have it."""
+    if figure := _FIGURES.get(sort):
+        found = {hook: figure(totals) for hook, totals in stats.totals_of(runtime, hooks).items()}
+        return {hook: value for hook, value in found.items() if value is not None}
+    held = {hook: stored[hook][sort] for hook in hooks if sort in stored.get(hook, ())}
+    # Each count is a query, so only the tasks with the oldest jobs get one. The others follow those.
+    oldest = sorted(held, key=lambda hook: min(held[hook].values()))[:_MOST_RANKED]
+    return dict.fromkeys(held, 0) | {
+        hook: runtime.store.count(list(held[hook]), COUNT_CAP) for hook in oldest
+    }
+
+
 def _runs_in(reading: Reading, hook: str, policy: Policy) -> str:
+    unisolated = "on the event loop" if registry.is_async(hook) else "in threads"
     if not policy.isolate:
-        return "threads"
+        return unisolated
     for lane, until in reading.snapshot.heads.items():
         failed = lane.startswith(lanes.NO_PROCESS) and until > reading.now
         if failed and lanes.parts(lanes.NO_PROCESS, lane)[1] in ("", hook):
-            return "threads, since no process could be started"
-    return "processes"
+            return f"{unisolated}, since no process could be started"
+    return "in processes"
 
 
 def _limits(policy: Policy) -> list[str]:

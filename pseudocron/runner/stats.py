@@ -67,6 +67,15 @@ class Totals(msgspec.Struct):
     duration: Histogram = msgspec.field(default_factory=Histogram)
     lateness: Histogram = msgspec.field(default_factory=Histogram)
 
+    @property
+    def succeeded(self) -> int:
+        return self.outcomes.get("done", 0)
+
+    @property
+    def failure_rate(self) -> float | None:
+        failed = sum(self.outcomes.get(one, 0) for one in FAILURES)
+        return failed / (failed + self.succeeded) if failed or self.succeeded else None
+
     def add(self, other: "Totals") -> Self:
         for outcome, number in other.outcomes.items():
             self.outcomes[outcome] = self.outcomes.get(outcome, 0) + number

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 from pseudocron import migration
-from pseudocron.admin.operations import pause, resume
+from pseudocron.admin.operations import Pause, pause, resume
 from pseudocron.args.values import decode
 from pseudocron.jobs import search
 from pseudocron.jobs.job import Job
@@ -16,18 +16,20 @@ from pseudocron.model import lanes
 from pseudocron.model.checks import to_datetime, to_zone
 from pseudocron.model.errors import InvalidInput, WrongState
 from pseudocron.model.job import TASK_PREFIX, job_id
-from pseudocron.model.record import FOREVER, SECOND, digest
+from pseudocron.model.record import FOREVER, SECOND, Record, digest
 from pseudocron.recurrence import Recurrence
 from pseudocron.runtime import Runtime
 from pseudocron.schedules import operations, schedule
 from pseudocron.schedules.declared import as_declared
 from pseudocron.schedules.declared import named_schedules as named_schedules
 from pseudocron.schedules.events import seconds as seconds
-from pseudocron.schedules.schedule import DECLARED, Schedule
+from pseudocron.schedules.schedule import DECLARED, Schedule, ScheduleData, read_schedule
 from pseudocron.site.registry import registry
+from pseudocron.stores.protocol import Position as Position
 
 Kind = Literal["schedule", "task schedule", "event"]
 SCHEDULES: tuple[Kind, ...] = ("schedule", "task schedule")
+SEARCHED = 10_000  # tasks' schedules that one page of a search reads
 
 
 class Item(NamedTuple):
@@ -43,7 +45,9 @@ class Item(NamedTuple):
     last: Job | None  # its latest run, unless pruned
     unhandled: bool  # this process has no handler for it, and is meant to run jobs
     orphaned: bool  # a schedule that the app no longer declares
-    paused: bool
+    paused: bool  # in either of the next two ways
+    paused_itself: bool  # for an event, which has no pause of its own, that of its hook
+    held_by: Pause | None  # a pause that holds other work back too
     seen_at: datetime  # when this was read
     version: str  # for `check` and `run_now`
 
@@ -62,56 +66,125 @@ class Page(NamedTuple):
     total: int  # before `limit` and `offset`
 
 
+class _Query(NamedTuple):
+    text: str
+    paused: bool  # only those that are paused themselves
+    end: int | None  # how many of the first matches are needed
+
+    @property
+    def needle(self) -> str:
+        return self.text.casefold()
+
+
+_Found = tuple[list[Schedule], int]  # the first matches, and how many there are
+
+
 def list_schedules(
     runtime: Runtime,
     *,
     kinds: Collection[Kind] = (*SCHEDULES, "event"),
     text: str = "",
+    paused: bool = False,
     limit: int | None = 100,
     offset: int = 0,
 ) -> Page:
-    """Soonest first. `text` is looked for in names and hooks."""
-    needle, end = text.lower(), None if limit is None else offset + limit
-    declared, total = _declared(runtime, needle, end) if "schedule" in kinds else ([], 0)
-    events, count = _events(runtime, needle, end) if "event" in kinds else ([], 0)
-    of_tasks, more = _of_tasks(runtime, text, end) if "task schedule" in kinds else ([], 0)
-    found = sorted(declared + events + of_tasks, key=lambda one: one.at)[offset:end]
+    """Soonest first, after any whose key is `text`. That is looked for in names, keys and hooks, in any case.
+
+    With `paused`, only those that are paused themselves, and not by their task or queue.
+    """
+    query = _Query(text, paused, None if limit is None else offset + limit)
+    found = [_declared(runtime, query)] if "schedule" in kinds else []
+    found += [_events(runtime, query)] if "event" in kinds else []
+    found += [_of_tasks(runtime, query, None, None)[0]] if "task schedule" in kinds else []
+    return _page(runtime, query, found, offset)
+
+
+def search_schedules(
+    runtime: Runtime, text: str, paused: bool, limit: int, offset: int, after: Position | None
+) -> tuple[Page, Position | None]:
+    """`list_schedules` at a bounded cost, and the `after` for the matches among the next `SEARCHED`."""
+    query = _Query(text, paused, offset + limit)
+    of_tasks, onward = _of_tasks(runtime, query, SEARCHED, after)
+    others = [] if after else [_declared(runtime, query), _events(runtime, query)]
+    return _page(runtime, query, [*others, of_tasks], offset), onward
+
+
+def _page(runtime: Runtime, query: _Query, found: list[_Found], offset: int) -> Page:
+    every = [one for first, _ in found for one in first]
+    shown = sorted(every, key=lambda one: (not _is_named(one.data, query), one.at))[offset : query.end]
     snapshot = Snapshot(runtime)
-    jobs = search.get_jobs(runtime, [job_id(one.data.previous) for one in found if one.data.previous])
-    items = []
-    for one in found:
-        held = snapshot.is_paused(one.data.hook, registry.policy(one.data.hook).queue)
-        items.append(_item(runtime, one, snapshot.now, jobs.get(job_id(one.data.previous)), held))
-    return Page(items, total + count + more)
+    jobs = search.get_jobs(runtime, [job_id(one.data.previous) for one in shown if one.data.previous])
+    items = [
+        _item(runtime, one, snapshot.now, jobs.get(job_id(one.data.previous)), snapshot.paused)
+        for one in shown
+    ]
+    return Page(items, sum(count for _, count in found))
 
 
-def _declared(runtime: Runtime, needle: str, end: int | None) -> tuple[list[Schedule], int]:
-    if end and not needle:
-        return operations.first_declared(runtime.schedules, end)
-    every = operations.list_declared(runtime.schedules)
-    found = [one for one in every if needle in f"{one.name}\n{one.data.hook}".lower()]
-    return found[:end], len(found)
+def _is_named(data: ScheduleData, query: _Query) -> bool:
+    """Whether the text is the whole key or name of this task's schedule."""
+    return bool(data.key) and query.needle in (data.key.casefold(), _name_for_task(data))
 
 
-def _events(runtime: Runtime, needle: str, end: int | None) -> tuple[list[Schedule], int]:
-    """The first `end` that match, and how many do."""
+def _name_for_task(data: ScheduleData) -> str:
+    return f"{data.hook.removeprefix(TASK_PREFIX)}:{data.key}".casefold()
+
+
+def _declared(runtime: Runtime, query: _Query) -> _Found:
+    if query.end and not (query.text or query.paused):
+        return operations.first_declared(runtime.schedules, query.end)
+    needle = query.needle
+    every = paused_schedules(runtime) if query.paused else operations.list_declared(runtime.schedules)
+    found = [one for one in every if needle in f"{one.name}\n{one.data.hook}".casefold()]
+    return found[: query.end], len(found)
+
+
+def _events(runtime: Runtime, query: _Query) -> _Found:
     migration.move_events(runtime)
-    return _in_lanes(runtime, lanes.EVENTS, needle, end)
+    hooks = {lane: describe(lane).hook for lane in runtime.store.lanes(lanes.EVENTS)}
+    names = [lane for lane, hook in hooks.items() if query.needle in hook.casefold()]
+    if query.paused:
+        pauses = Snapshot(runtime).paused
+        names = [lane for lane in names if ("hook", hooks[lane].removeprefix(TASK_PREFIX)) in pauses]
+    return _in_lanes(runtime, names, query.end)
 
 
-def _of_tasks(runtime: Runtime, text: str, end: int | None) -> tuple[list[Schedule], int]:
-    """Found by the task's name, or by the whole name of one, which is task:key."""
-    for lane in runtime.store.lanes(lanes.TASK_SCHEDULES):
-        hook = describe(lane).hook
-        if text.startswith(start := hook.removeprefix(TASK_PREFIX) + ":"):
-            key = schedule.FOR_TASK + digest(hook, text.removeprefix(start))
-            if record := runtime.store.get([key]).get(key):
-                return [Schedule.of(record)], 1
-    return _in_lanes(runtime, lanes.TASK_SCHEDULES, text.lower(), end)
+def _of_tasks(
+    runtime: Runtime, query: _Query, most: int | None, after: Position | None
+) -> tuple[_Found, Position | None]:
+    """Only a task's name and a key as it was given have an index. Any other search reads `most` schedules."""
+    hooks = {lane: describe(lane).hook for lane in runtime.store.lanes(lanes.TASK_SCHEDULES)}
+    if not (query.text or query.paused):
+        return _in_lanes(runtime, list(hooks), query.end), None
+    needle = query.needle.removeprefix(TASK_PREFIX)
+
+    def wanted(data: ScheduleData) -> bool:
+        return (data.paused or not query.paused) and needle in _name_for_task(data)
+
+    def by_key(keys: list[tuple[str, str]]) -> list[Record]:
+        return [one for one in operations.get_for_tasks(runtime, keys) if wanted(read_schedule(one.body))]
+
+    starts = {hook: f"{hook.removeprefix(TASK_PREFIX)}:" for hook in hooks.values()}
+    keys = [
+        (hook, query.text[len(start) :]) for hook, start in starts.items() if query.text.startswith(start)
+    ]
+    if whole_name := by_key(keys):
+        return ([Schedule.of(record) for record in whole_name], len(whole_name)), None
+    # All the schedules of a task match its name, so they need not be read.
+    whole = [lane for lane, hook in hooks.items() if needle in starts[hook].casefold() and not query.paused]
+    others = [lane for lane in hooks if lane not in whole]
+    records, onward = operations.search_for_tasks(runtime, others, wanted, most, after)
+    first, count = _in_lanes(runtime, [] if after else whole, query.end)
+    # A key that is typed as it was given is on the first page, however many schedules come before it.
+    keyed = by_key([(hook, key) for hook in starts for key in {query.text, query.text.lower()}])
+    known = {record.key for record in keyed}
+    records = ([] if after else keyed) + [record for record in records if record.key not in known]
+    records.sort(key=lambda record: (not _is_named(read_schedule(record.body), query), record.at))
+    found = [*map(Schedule.of, records[: query.end]), *(one for one in first if one.key not in known)]
+    return (found, count + sum(record.lane not in whole for record in records)), onward
 
 
-def _in_lanes(runtime: Runtime, prefix: str, needle: str, end: int | None) -> tuple[list[Schedule], int]:
-    names = [lane for lane in runtime.store.lanes(prefix) if needle in describe(lane).hook.lower()]
+def _in_lanes(runtime: Runtime, names: list[str], end: int | None) -> _Found:
     found = operations.list_events(runtime, names, end)
     return found, len(found) if end is None or len(found) < end else runtime.store.count(names, 2**31)
 
@@ -120,11 +193,21 @@ def unstored(runtime: Runtime, now: int) -> list[Item]:
     """The declared schedules as they would be in a store made now. Does not use the store."""
     definitions = runtime.schedules.definitions
     found = [as_declared(name, None, definition, now) for name, definition in definitions.items()]
-    return [_item(runtime, one, now, None, False) for one in sorted(found, key=lambda one: one.at)]
+    return [_item(runtime, one, now, None, ()) for one in sorted(found, key=lambda one: one.at)]
 
 
-def _item(runtime: Runtime, one: Schedule, now: int, last: Job | None, held: bool) -> Item:
-    data, paused = one.data, held or one.data.paused
+def _pauses_over(hook: str, pauses: Collection[tuple[str, str]]) -> list[Pause]:
+    subjects = Pause("hook", hook.removeprefix(TASK_PREFIX)), Pause("queue", registry.policy(hook).queue)
+    return [subject for subject in subjects if subject in pauses]
+
+
+def _item(
+    runtime: Runtime, one: Schedule, now: int, last: Job | None, pauses: Collection[tuple[str, str]]
+) -> Item:
+    data, wider = one.data, _pauses_over(one.data.hook, pauses)
+    paused, itself = data.paused or bool(wider), data.paused
+    if not (one.declared or data.rule) and wider and wider[0].kind == "hook":
+        itself, wider = True, wider[1:]
     orphaned = one.declared and runtime.schedules.is_orphan(one.name)
     return Item(
         ref=one.key,
@@ -140,6 +223,8 @@ def _item(runtime: Runtime, one: Schedule, now: int, last: Job | None, held: boo
         unhandled=data.hook not in registry.handlers and not orphaned and not runtime.settings.produce_only,
         orphaned=orphaned,
         paused=paused,
+        paused_itself=itself,
+        held_by=wider[0] if wider else None,
         seen_at=to_datetime(now),
         version=_version(one),
     )
@@ -161,8 +246,8 @@ def check(runtime: Runtime, ref: str, version: str) -> Item:
     """A schedule or event as it is now. Raises if its definition has changed since `version`."""
     found = operations.with_schedule(runtime.schedules, ref, lambda _, found: found)
     _check_definition(found, version)
-    snapshot, hook = Snapshot(runtime), found.data.hook
-    return _item(runtime, found, snapshot.now, None, snapshot.is_paused(hook, registry.policy(hook).queue))
+    snapshot = Snapshot(runtime)
+    return _item(runtime, found, snapshot.now, None, snapshot.paused)
 
 
 def run_now(runtime: Runtime, ref: str, version: str | None = None) -> Job:
@@ -208,7 +293,7 @@ def resume_schedules(runtime: Runtime, name: str | None) -> list[str]:
 def set_paused(runtime: Runtime, ref: str, paused: bool, pause_version: str | None = None) -> bool:
     """False if it was that way already. An event is paused by its hook, so with all others of that hook.
 
-    Resuming lifts no pause that may be meant for other jobs, and raises if such a pause still holds.
+    Resuming lifts no pause that may be meant for other jobs, and raises if there is only such a pause.
     """
     hook = operations.with_schedule(runtime.schedules, ref, lambda _, found: found.data.hook)
     if ref.startswith((DECLARED, schedule.FOR_TASK)):
@@ -217,14 +302,18 @@ def set_paused(runtime: Runtime, ref: str, paused: bool, pause_version: str | No
         changed = pause(runtime, "hook", hook)
     else:
         changed = resume(runtime, "hook", hook, pause_version)
-    wider = {("hook", hook.removeprefix(TASK_PREFIX)), ("queue", registry.policy(hook).queue)}
-    if not paused and (holding := wider & Snapshot(runtime).paused):
-        kind, name = min(holding)
-        raise WrongState(
-            f"The {kind} {name!r} is paused, which still holds its runs back. Lift that pause with "
-            "`pseudocron resume` or on the dashboard's overview"
-        )
+    if not (paused or changed) and (holding := _pauses_over(hook, Snapshot(runtime).paused)):
+        raise WrongState(still_held(runtime, holding[0]))
     return changed
+
+
+def still_held(runtime: Runtime, by: Pause) -> str:
+    """What to say on resuming a schedule that this pause holds back."""
+    kind = "task" if by.kind == "hook" and TASK_PREFIX + by.name in registry.handlers else by.kind
+    return (
+        f"The {kind} {by.name!r} is paused, which still holds its runs back. Lift that pause with "
+        f"`{runtime.command} resume` or on the dashboard's overview"
+    )
 
 
 def delete(runtime: Runtime, ref: str) -> None:

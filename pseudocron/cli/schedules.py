@@ -13,10 +13,10 @@ from pseudocron.admin.schedules import Item, Kind, named_schedules, seconds
 from pseudocron.cli.output import FAILED, INTERRUPTED, Listing, Problem, listing, note, say
 from pseudocron.cli.running import supervised
 from pseudocron.cli.target import find_runtime, has_code, target_options, with_runtime
-from pseudocron.cli.values import moment, seconds_in
+from pseudocron.cli.values import filled, moment, seconds_in
 from pseudocron.model.checks import nearest, to_datetime, to_span, to_time, to_zone
 from pseudocron.model.errors import JobNotFound, StoreMissing, WrongState
-from pseudocron.monitor.display import mask, mask_text, plural, span_words, time_words
+from pseudocron.monitor.display import duration_words, mask, mask_text, plural, time_words
 from pseudocron.recurrence import is_crontab, parse
 from pseudocron.runner.runner import one_off
 from pseudocron.runtime import Runtime
@@ -71,15 +71,16 @@ def is_due(item: Item) -> bool:
     return status in ("due", "late") or (status == "ok" and schedules.is_ready(item.last, item.seen_at))
 
 
-def listed(runtime: Runtime, kinds: Collection[Kind], text: str = "") -> list[Item]:
+def listed(runtime: Runtime, kinds: Collection[Kind], text: str = "", paused: bool = False) -> list[Item]:
     """An app that has no store yet still has its declared schedules."""
     try:
-        return schedules.list_schedules(runtime, kinds=kinds, text=text, limit=None).items
+        return schedules.list_schedules(runtime, kinds=kinds, text=text, paused=paused, limit=None).items
     except StoreMissing as error:
         if not has_code():
             raise
         note(f"{error} yet, so these times count from now.")
-        return schedules.unstored(runtime, to_time(time.time(), "now"))
+        found = [] if paused else schedules.unstored(runtime, to_time(time.time(), "now"))
+        return [one for one in found if text.casefold() in f"{one.name}\n{one.hook}".casefold()]
 
 
 def missing(runtime: Runtime, name: str, kinds: Collection[Kind], known: Collection[str] = ()) -> WrongState:
@@ -145,7 +146,7 @@ def _report(item: Item, job: Job, noted: int) -> bool:
         say(f"Did not run {item.name}: job {job.id} is {job.state}.")
         return False
     last = job.history[-1]
-    took = span_words((last.ended_at - (last.started_at or last.ended_at)).total_seconds())
+    took = duration_words((last.ended_at - (last.started_at or last.ended_at)).total_seconds())
     why = "" if job.state == "done" else f": {mask_text(last.error)} (job {job.id}, now {job.state})"
     say(f"Ran {item.name} in {took}{why or '.'}")
     return job.state == "done"
@@ -158,11 +159,13 @@ def schedule() -> None:
 
 @schedule.command("list")
 @click.option("--due-now", is_flag=True, help="Only those that are due.")
+@click.option("--paused", is_flag=True, help="Only those that are paused themselves, not by their task.")
+@click.option("--search", type=filled, metavar="TEXT", help="Only those with this in their name or key.")
 @listing(FIELDS, "name,recurrence,next_run_gmt,next_run_relative,last_run,last_state,status,last_error")
 @with_runtime()
-def list_(runtime: Runtime, due_now: bool, out: Listing[Item]) -> None:
+def list_(runtime: Runtime, due_now: bool, paused: bool, search: str | None, out: Listing[Item]) -> None:
     """List declared schedules and those made for tasks, soonest first."""
-    items = listed(runtime, schedules.SCHEDULES)
+    items = listed(runtime, schedules.SCHEDULES, search or "", paused)
     out.print((one for one in items if is_due(one) or not due_now), "No schedules match.")
     if out.for_people:
         note(f"Recurrences for events: {', '.join(named_schedules())}.")
@@ -223,11 +226,18 @@ def run(runtime: Runtime, names: tuple[str, ...]) -> None:
 
 
 def _set_paused(runtime: Runtime, names: tuple[str, ...], paused: bool) -> None:
+    held = False
     for item in named(runtime, names, schedules.SCHEDULES):
-        if schedules.set_paused(runtime, item.ref, paused):
-            say(f"{'Paused' if paused else 'Resumed'} {item.name}.")
-        else:
+        if not schedules.set_paused(runtime, item.ref, paused):
             say(f"{'Already' if paused else 'Not'} paused: {item.name}.")
+        elif item.held_by and not paused:
+            why = schedules.still_held(runtime, item.held_by)
+            note(f"Error: resumed {item.name}, but it cannot run. {why}.")
+            held = True
+        else:
+            say(f"{'Paused' if paused else 'Resumed'} {item.name}.")
+    if held:
+        raise SystemExit(FAILED)
 
 
 @schedule.command()

@@ -1,5 +1,7 @@
 """The page of schedules and events, and the actions on them."""
 
+import re
+
 from flask import abort, redirect, render_template, request
 from flask.typing import ResponseReturnValue
 
@@ -16,13 +18,18 @@ PAGE_SIZE = 50
 
 def index(runtime: Runtime) -> ResponseReturnValue:
     text, start = request.args.get("q", "").strip(), layout.start()
-    found = schedules.list_schedules(runtime, text=text, limit=PAGE_SIZE, offset=start)
+    only_paused, after = bool(request.args.get("paused")), _position(request.args.get("after", ""))
+    found, onward = schedules.search_schedules(runtime, text, only_paused, PAGE_SIZE, start, after)
     if start and not found.items:
         return redirect(layout.here(start=None))
     paused = operations.paused(runtime)
     return render_template(
         "schedules.html",
         found=found,
+        onward=onward and f"{onward[0]}-{onward[1]}",
+        searched=schedules.SEARCHED,
+        only_paused=only_paused,
+        wider_pauses=bool(paused),
         q=text,
         start=start,
         size=PAGE_SIZE,
@@ -31,6 +38,11 @@ def index(runtime: Runtime) -> ResponseReturnValue:
             operations.Pause("hook", item.hook.removeprefix(TASK_PREFIX)), ""
         ),
     )
+
+
+def _position(text: str) -> schedules.Position | None:
+    found = re.fullmatch(r"([0-9]{1,16})-([a-z0-9:-]{1,100})", text)
+    return (int(found[1]), found[2]) if found else None
 
 
 def change(runtime: Runtime) -> ResponseReturnValue:
@@ -47,9 +59,12 @@ def change(runtime: Runtime) -> ResponseReturnValue:
             schedules.delete(runtime, ref)
             return layout.report(runtime, f"Deleted {item.name}.")
         past = "paused" if action == "pause" else "resumed"
-        if schedules.set_paused(runtime, ref, action == "pause", request.form.get("pause", "")):
-            return layout.report(runtime, f"{past.capitalize()} {item.name}.")
-        return layout.report(runtime, f"{item.name} was {past} already.")
+        if not schedules.set_paused(runtime, ref, action == "pause", request.form.get("pause", "")):
+            return layout.report(runtime, f"{item.name} was {past} already.")
+        if action == "resume" and item.held_by:
+            text = f"Resumed {item.name}. {schedules.still_held(runtime, item.held_by)}."
+            return layout.report(runtime, text, ok=False)
+        return layout.report(runtime, f"{past.capitalize()} {item.name}.")
     except (InvalidInput, WrongState) as error:
         return layout.report(runtime, f"{str(error).removesuffix('.')}.", ok=False)
 

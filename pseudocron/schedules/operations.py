@@ -13,8 +13,9 @@ from pseudocron.model.record import FOREVER, Record, digest
 from pseudocron.recurrence.parsing import from_text
 from pseudocron.schedules import schedule
 from pseudocron.schedules.declared import DeclaredSchedules, as_declared
-from pseudocron.schedules.schedule import DECLARED, FOR_TASK, Schedule, ScheduleData
+from pseudocron.schedules.schedule import DECLARED, FOR_TASK, Schedule, ScheduleData, read_schedule
 from pseudocron.site.site import Site
+from pseudocron.stores.protocol import Position
 from pseudocron.stores.transaction import each_record
 
 Result = TypeVar("Result")
@@ -58,6 +59,28 @@ def list_events(site: Site, names: list[str] | None = None, limit: int | None = 
     names = list(site.store.lanes(lanes.EVENTS)) if names is None else names
     records = each_record(site.store, names, page=min(limit or 1000, 1000))
     return [Schedule.of(record) for record in islice(records, limit)]
+
+
+def search_for_tasks(
+    site: Site,
+    names: list[str],
+    wanted: Callable[[ScheduleData], bool],
+    most: int | None,
+    after: Position | None,
+) -> tuple[list[Record], Position | None]:
+    """Those wanted among the next `most` schedules in these lanes, and where to go on if there are more."""
+    page = most + 1 if most else 2000
+    records = each_record(site.store, names, payloads=False, page=page, after=after)
+    found, last = [], None
+    for last in islice(records, most):
+        if wanted(read_schedule(last.body)):
+            found.append(last)
+    return found, (last.at, last.key) if last and next(records, None) else None
+
+
+def get_for_tasks(site: Site, keys: Iterable[tuple[str, str]]) -> list[Record]:
+    """The schedules that exist with these hooks and keys."""
+    return list(site.store.get([_record_key(hook, key) for hook, key in keys]).values())
 
 
 def with_schedule(

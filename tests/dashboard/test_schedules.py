@@ -82,3 +82,72 @@ def test_a_tasks_schedule_is_found_paused_and_deleted_alone(shop, admin):
     assert '{"user": 7}' in admin.press("Delete: digest:7").text
     admin.press("Yes, delete")
     assert [name for name in admin.open("schedules").links if "digest" in name] == ["digest:8"]
+
+
+def users(*keys, name="digest"):
+    """Each is due a minute after the one before."""
+    found = task(name=name)(lambda: None)
+    for place, key in enumerate(keys, 1):
+        found.schedule(60 * place, key=key)
+    return found
+
+
+def listed(page):
+    return [text for text, href in page.links.items() if href.startswith("jobs?")]
+
+
+def test_a_users_schedule_is_found_by_its_key_in_any_case(admin):
+    users(17, "Ada@Example.com", 7, "di")
+    users(7, name="bill")
+    searches = {
+        "7": ["bill:7", "digest:7", "digest:17"],
+        "ada@example.COM": ["digest:Ada@Example.com"],
+        "DIGEST:ada": ["digest:Ada@Example.com"],
+        "di": ["digest:di", "digest:17", "digest:Ada@Example.com", "digest:7"],
+        "execute": [],
+        "%00": [],
+    }
+    assert {text: listed(admin.open(f"schedules?q={text}")) for text in searches} == searches
+    assert admin.open("schedules?q=17").links["digest:17"] == "jobs?schedule=digest%3A17"
+
+
+def test_a_search_reads_a_bounded_number_and_says_that_there_are_more(any_shop, monkeypatch):
+    monkeypatch.setattr("pseudocron.admin.schedules.SEARCHED", 2)
+    admin = Visitor(any_shop).sign_in(any_shop)
+    users("Ada", "Bob", "Cy", "Adam", "ada")
+    assert listed(admin.open("schedules?q=ada")) == ["digest:Ada", "digest:ada"]
+    assert listed(admin.click("Search further")) == ["digest:Adam"]
+    assert "No more schedules match" in admin.click("Search further").text
+    assert "Search further" not in admin.page.links
+    assert "No match so far" in admin.open("schedules?q=CY").text
+    assert len(listed(admin.open("schedules?q=digest"))) == 5
+    assert admin.open("schedules?q=a&after=9999999999999999-x").status == 200
+
+
+def test_one_user_is_paused_and_resumed_while_the_task_is_paused(shop, admin):
+    users(7, 8, 9)
+    shop.pause("digest")
+    assert "digest:7 Task paused" in admin.open("schedules").text
+    for key in 7, 8:
+        admin.press(f"Pause: digest:{key}")
+        admin.press("Yes, pause")
+    assert listed(admin.click("Paused")) == ["digest:7", "digest:8"]
+    assert "Resumed digest:8. The task 'digest' is paused" in admin.press("Resume: digest:8").text
+    assert Harness(shop).advance(180) == 0
+    shop.resume("digest")
+    Harness(shop).drain()
+    assert {job.data.schedule for job in shop.find_jobs()} == {"digest:8", "digest:9"}
+
+
+def test_the_paused_filter_covers_every_kind(shop, admin, clock):
+    for name in "held", "free":
+        recurring(60, name=name)(lambda: None)
+        shop.schedule_single_event(clock() + 90, f"{name}_event")
+    users(7)
+    shop.pause("held_event")
+    admin.open("schedules")
+    admin.press("Pause: held")
+    admin.press("Yes, pause")
+    assert listed(admin.open("schedules?paused=1")) == ["held", "held_event"]
+    assert listed(admin.open("schedules?paused=1&q=event")) == ["held_event"]
+    assert "Resumed held_event." in admin.press("Resume: held_event").text

@@ -17,7 +17,8 @@ import msgspec
 
 from pseudocron.admin import effects, jobs
 from pseudocron.admin.effects import Forecast
-from pseudocron.admin.jobs import Filter, Reasons
+from pseudocron.admin.jobs import Filter
+from pseudocron.admin.reasons import Reasons
 from pseudocron.args.values import encode
 from pseudocron.jobs import actions, search
 from pseudocron.jobs.actions import PAST, Request, Results, follow_up, stage

@@ -60,7 +60,7 @@ def _task_function(name: str) -> tuple[Callback, Arguments] | None:
     """The callback of a `@task`. Any other handler takes its args as one value."""
     hook = hook_of(name)
     registry.get(hook)
-    for callback in registry.callbacks(registry.aliases.get(hook, hook)):
+    for callback in registry.callbacks(registry.own_hook(hook)):
         if isinstance(callback.signature, Arguments):
             return callback, callback.signature
     return None

@@ -15,7 +15,8 @@ from pseudocron.admin import actions, jobs
 from pseudocron.admin.actions import Report
 from pseudocron.admin.effects import SUMMARIES, Forecast
 from pseudocron.admin.failures import Group, Groups
-from pseudocron.admin.jobs import Filter, Job, Reasons
+from pseudocron.admin.jobs import Filter, Job
+from pseudocron.admin.reasons import Reasons
 from pseudocron.admin.timeline import timeline
 from pseudocron.api import queue
 from pseudocron.api.jobs import check_states

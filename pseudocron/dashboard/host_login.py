@@ -67,8 +67,11 @@ class HostLogin:
             context.request.url_rule = context.request.view_args = None
             if isinstance(answer := self._verdict(view), Response):
                 return answer
-            ended = self._app.process_response(self._app.response_class())
-        pass_on_cookies(ended)
+            # A hook may fail on a request with no endpoint. That must not lock an admitted visitor out.
+            end = partial(self._app.process_response, self._app.response_class())
+            ended = self._runtime.log.guard("run the app's after_request hooks for the dashboard", end)
+        if ended is not None:
+            pass_on_cookies(ended)
         return answer
 
     def _environ(self) -> WSGIEnvironment:

@@ -13,7 +13,8 @@ from pseudocron.admin import actions, jobs, operations
 from pseudocron.admin.actions import Report
 from pseudocron.admin.effects import Forecast
 from pseudocron.admin.failures import Groups
-from pseudocron.admin.jobs import Filter, Job, Page, Reasons, version
+from pseudocron.admin.jobs import Filter, Job, Page, version
+from pseudocron.admin.reasons import Reasons
 from pseudocron.admin.timeline import timeline
 from pseudocron.dashboard import layout
 from pseudocron.model import lanes

@@ -6,7 +6,7 @@ from flask import abort, redirect, render_template, request
 from flask.typing import ResponseReturnValue
 
 from pseudocron.admin import operations, schedules
-from pseudocron.admin.jobs import Reasons
+from pseudocron.admin.reasons import Reasons
 from pseudocron.admin.schedules import Item
 from pseudocron.dashboard import layout
 from pseudocron.model.errors import InvalidInput, WrongState

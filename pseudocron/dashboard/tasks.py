@@ -6,7 +6,7 @@ from flask import abort, g, render_template, request
 from flask.typing import ResponseReturnValue
 
 from pseudocron.admin import operations, queueing, tasks
-from pseudocron.admin.jobs import Reasons
+from pseudocron.admin.reasons import Reasons
 from pseudocron.dashboard import layout
 from pseudocron.model.errors import InvalidInput, WrongState
 from pseudocron.monitor.display import as_json, duration_words

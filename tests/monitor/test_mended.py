@@ -3,7 +3,7 @@
 import pytest
 
 from pseudocron import PseudoCron, task
-from pseudocron.admin.jobs import Reasons
+from pseudocron.admin.reasons import Reasons
 from pseudocron.jobs import status
 from pseudocron.monitor.health import check
 from pseudocron.runner.lease import Lease

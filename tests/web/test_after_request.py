@@ -12,7 +12,7 @@ import pytest
 from werkzeug.test import create_environ
 
 from pseudocron import PseudoCron, task
-from pseudocron.admin.jobs import Reasons
+from pseudocron.admin.reasons import Reasons
 from pseudocron.jobs import requests
 from pseudocron.model import lanes
 from tests.support.spying import watch

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from uuid import UUID
 
-from pseudocron.jobs import pauses, search
+from pseudocron.jobs import indexes, pauses, search
 from pseudocron.jobs.job import Job
 from pseudocron.model import lanes
 from pseudocron.model.checks import Span, check_int, check_name, nearest, to_span
@@ -51,15 +51,17 @@ def find_jobs(
     state: State | Iterable[State] | None = None,
     queue: str | None = None,
     unique: str | int | UUID | None = None,
+    tag: str | None = None,
     text: str | None = None,
     limit: int = 100,
     cursor: str | None = None,
 ) -> search.Page:
     """Up to `limit` jobs that match all the filters, newest first.
 
-    `name` is a task's or hook's, and `state` is one state or several. `text` is looked for in the id, name,
-    unique key, args and error, and as a whole value in the meta. For the next page, pass the list's `cursor`,
-    which is None after the last. Raises `InvalidInput` for an unknown state.
+    `name` is a task's or hook's, and finds the jobs under a task's aliases too. `state` is one state or
+    several. `tag` is one of those given as `tags=`; only the jobs that have it are read. `text` is looked for
+    in the id, name, unique key, args and error, and as a whole value in the meta. For the next page, pass the
+    list's `cursor`, which is None after the last. Raises `InvalidInput` for an unknown state.
     """
     if not isinstance(text, str | None):
         raise InvalidInput(f"text must be a str, not {type(text).__name__}")
@@ -69,6 +71,7 @@ def find_jobs(
         name=None if name is None else check_name(name, "name", HOOK_LIMIT),
         queue=None if queue is None else check_queue(queue),
         unique=None if unique is None else check_unique(unique),
+        tag=None if tag is None else indexes.check_tag(tag),
         text=text or "",
         limit=check_int(limit, "limit", 1, 10_000_000),
         cursor=cursor,

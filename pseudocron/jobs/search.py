@@ -1,10 +1,12 @@
-"""Finding and counting jobs and attempts, by state, name, queue, unique key or text."""
+"""Finding and counting jobs and attempts, by state, name, queue, tag, unique key or text."""
 
 import json
 import re
 from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
+from functools import partial
 from itertools import pairwise
+from typing import TypeAlias
 
 import msgspec
 
@@ -15,6 +17,7 @@ from pseudocron.model import lanes
 from pseudocron.model.errors import InvalidInput
 from pseudocron.model.job import KEY, TASK_PREFIX, read_attempt
 from pseudocron.model.record import Record
+from pseudocron.site.registry import registry
 from pseudocron.site.site import Site
 from pseudocron.stores.protocol import Position
 
@@ -24,6 +27,9 @@ _TYPE_TAG = '{"$pseudocron":'
 _ID = re.compile("[0-9a-f]{24}")
 _CURSOR = re.compile(r"([0-9]{1,16})-([\w:]{1,80})", re.ASCII)
 _LISTING_TRIES = 3  # how often a search starts again if jobs moved to new lanes meanwhile
+
+# Reads up to this many jobs after a position, each with its own. None stands for one that has gone.
+Source: TypeAlias = Callable[[int, Position | None], list[tuple[Position, Record | None]]]
 
 
 class Page(list[Job]):
@@ -46,16 +52,17 @@ def get_jobs(site: Site, ids: Sequence[str]) -> dict[str, Job]:
     return {key.removeprefix(KEY): Job(site, record) for key, record in records.items()}
 
 
-def _hooks(name: str) -> tuple[str, str]:
-    return name, TASK_PREFIX + name
+def _hooks(name: str) -> set[str]:
+    """The name is a hook's or a task's. A task may have jobs under its aliases too."""
+    return {*registry.hooks_of(name), *registry.hooks_of(TASK_PREFIX + name)}
 
 
 def _lanes(site: Site, prefixes: Sequence[str], name: str | None, queue: str | None = None) -> list[str]:
-    found = []
+    found, hooks = [], _hooks(name or "")
     for prefix in prefixes:
         for lane in site.store.lanes(prefix):
             hook, *rest = lanes.parts(prefix, lane)
-            named = not name or prefix in lanes.STATES["running"] or hook in _hooks(name)
+            named = not name or prefix in lanes.STATES["running"] or hook in hooks
             if named and not (queue and rest and rest[0] != queue):
                 found.append(lane)
     return found
@@ -75,47 +82,45 @@ def find_jobs(
     name: str | None = None,
     queue: str | None = None,
     unique: str | None = None,
+    tag: str | None = None,
     text: str = "",
     condition: Callable[[Job], bool] | None = None,
     limit: int = 100,
     cursor: str | None = None,
     effort: int | None = None,
 ) -> Page:
-    """Jobs by when they are due or, once ended, when they ended.
+    """Jobs by when they are due or, once ended, when they ended. With `unique` or `tag`, by their creation.
 
     `text` is looked for in the id, name, unique key, args and error. With `effort`, the search stops after
     reading about that many records, so a page can be short and still have a cursor.
     """
-    has_text = _text_matcher(text) if text else None
+    has_text, hooks = _text_matcher(text) if text else None, _hooks(name or "")
 
     def matches(job: Job) -> bool:
         return (
-            (not has_text or has_text(job))
-            and (not name or job.hook in _hooks(name))
+            job.state in states
+            and (not name or job.hook in hooks)
             and (not queue or job.queue == queue)
-            and job.state in states
             and unique in (None, job.unique)
+            and (not tag or tag in job.data.tags)
+            and (not has_text or has_text(job))
             and (not condition or condition(job))
         )
 
-    def jobs_of(records: list[Record]) -> Sequence[Record | None]:
-        if unique is None:
-            return records
-        keys = [msgspec.json.decode(record.body, type=str) for record in records]
-        return list(map(site.store.get(keys).get, keys))
-
-    def read(names: Collection[str]) -> Page:
-        return _page(site, list(names), jobs_of, matches, limit, after, effort, payloads=bool(text))
+    def read(source: Source) -> Page:
+        return _page(site, source, matches, limit, after, effort, payloads=bool(text))
 
     after = _position(cursor)
     if by_id := not cursor and get_job(site, text):
         return Page([by_id] if matches(by_id) else [])
     if unique is not None:
-        return read([indexes.unique_lane(unique)])
+        return read(partial(_from_index, site, indexes.unique_lane(unique), True))
+    if tag:
+        return read(partial(_from_index, site, indexes.tag_lane(tag), bool(text)))
     prefixes = [prefix for state in states for prefix in lanes.STATES[state]]
     names = set(_lanes(site, prefixes, name, queue))
     for _ in range(_LISTING_TRIES):
-        page = read(names)
+        page = read(partial(_from_lanes, site, list(names), bool(text)))
         # A job that moved to a new lane between the listing and the read would seem not to exist.
         if page.cursor or text or (listed := set(_lanes(site, prefixes, name, queue))) == names:
             break
@@ -130,7 +135,7 @@ def oldest_failures(site: Site, name: str | None, limit: int) -> list[Job]:
 
 
 def cursor_after(job: Job) -> str:
-    """Leads to the jobs that follow this one in a search that has no `unique`."""
+    """Leads to the jobs that follow this one in a search that has no `unique` or `tag`."""
     return f"{job.record.at}-{job.record.key}"
 
 
@@ -142,10 +147,25 @@ def _position(cursor: str | None) -> Position | None:
     return int(match[1]), match[2]
 
 
+def _from_lanes(
+    site: Site, names: list[str], payloads: bool, size: int, after: Position | None
+) -> list[tuple[Position, Record | None]]:
+    records = site.store.scan(names, size, after=after, newest=True, payloads=payloads)
+    return [((record.at, record.key), record) for record in records]
+
+
+def _from_index(
+    site: Site, lane: str, payloads: bool, size: int, after: Position | None
+) -> list[tuple[Position, Record | None]]:
+    entries = site.store.scan([lane], size, after=after, newest=True, payloads=False)
+    keys = [msgspec.json.decode(entry.body, type=str) for entry in entries]
+    found = site.store.get(keys, payloads=payloads)
+    return [((entry.at, entry.key), found.get(key)) for entry, key in zip(entries, keys, strict=True)]
+
+
 def _page(
     site: Site,
-    names: list[str],
-    jobs_of: Callable[[list[Record]], Sequence[Record | None]],
+    source: Source,
     matches: Callable[[Job], bool],
     limit: int,
     after: Position | None,
@@ -155,15 +175,15 @@ def _page(
 ) -> Page:
     page, read, size = Page(), 0, min(limit + 1, 1000)
     while True:
-        records = site.store.scan(names, size, after=after, newest=True, payloads=payloads)
-        for record, stored in zip(records, jobs_of(records), strict=True):
+        records = source(size, after)
+        for position, stored in records:
             if stored and matches(job := Job(site, stored)):
                 if len(page) == limit:
                     break
                 page.append(job)
-            after = record.at, record.key
+            after = position
             page.searched += 1
-            read += 1 + len(record.payload) // 2000
+            read += 1 + (len(stored.payload) // 2000 if stored else 0)
         else:
             if len(records) < size:
                 return page

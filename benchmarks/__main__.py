@@ -4,7 +4,7 @@ import argparse
 from importlib import import_module
 
 SECTIONS = ["throughput", "drains", "fairness", "serving", "scale", "features", "dashboard", "commands"]
-SECTIONS += ["typed", "django_tasks", "celery_tasks", "isolation", "workflows", "asgi"]
+SECTIONS += ["typed", "django_tasks", "celery_tasks", "isolation", "workflows", "pipelines", "asgi"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -68,8 +68,9 @@ def _apply_effects(change: Change) -> None:
         dependencies.tell_dependants(change, news)
     if change.parent_news:
         dependencies.tell_later(change, change.parent_news)  # so that one write does not follow a whole chain
-    if change.ended_children:
-        children.tell_parents(change, change.ended_children)
+    while change.ended_children:  # a parent may itself be a child
+        ended, change.ended_children = change.ended_children, {}
+        children.tell_parents(change, ended)
     if change.orphans:
         children.cancel_later(change, change.orphans)
     if change.freed_slots:

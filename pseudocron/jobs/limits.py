@@ -185,13 +185,13 @@ class Limits:
         elif usage.room >= reservation.cost and not reservation.until:
             reservation.until = self._change.now + GRACE
 
-    def enter(self, key: str, data: JobData, needs: list[Need], starts_at: int) -> None:
-        """Let a job in. Call this once all of its needs fit."""
+    def enter(self, key: str, data: JobData, needs: list[Need], starts_at: int, *, exact: bool) -> None:
+        """Let a job in. Call this once all of its needs fit. Unless `exact`, a rate adds its margin."""
         for need in needs:
             usage, slot = self.of(need), need.slot_for(data.hook)
             if slot and slot == data.slot:
                 self._take_turn(usage, data)
-            usage.enter(key, need.cost, starts_at)
+            usage.enter(key, need.cost, starts_at if exact else starts_at + usage.margin)
             if usage.concurrency:
                 data.holds += (slot,)
         if data.slot:
@@ -307,6 +307,7 @@ def admit(change: Change, applicants: list[Applicant], room: int, free: int, lea
     """Let in up to `room` jobs. The others are blocked or handed back.
 
     The first `free` start at once. The rest start within `lead`, and a rate counts them at that time.
+    A `lead` of 0 is for a clock that stands still.
     """
     limits, all_needs = Limits(change), [need for one in applicants for need in one.needs]
     change.load(one.record.key for one in applicants)
@@ -326,7 +327,9 @@ def admit(change: Change, applicants: list[Applicant], room: int, free: int, lea
             turned_away.append(move(change, "requeue", record, data, due_time(record, data, change.now)))
         else:
             at_once = len(admitted) < free
-            limits.enter(record.key, data, needs, change.now if at_once else change.now + lead)
+            limits.enter(
+                record.key, data, needs, change.now if at_once else change.now + lead, exact=not lead
+            )
             if at_once:
                 mark_start(data, change.now)
             admitted[record.key] = amend(change, record, data), data

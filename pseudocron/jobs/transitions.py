@@ -171,8 +171,8 @@ def _unless_stopped(change: Change, state: str, data: JobData, at: int) -> tuple
 
 
 def _note_for_family(change: Change, state: str, before: Record, data: JobData) -> None:
-    if data.parent:
-        ended = (state in (*ENDED, "deleted")) - (lanes.state_of(before.lane) in ENDED)
+    ended = (state in (*ENDED, "deleted")) - (lanes.state_of(before.lane) in ENDED)
+    if data.parent and ended:
         change.ended_children[data.parent] = change.ended_children.get(data.parent, 0) + ended
     if data.children and data.children.unended and state in ("cancelled", "deleted"):
         change.orphans[before.key] = data.children.latest

@@ -7,6 +7,7 @@ A bulk enqueue sorts its own jobs. It cannot read the turn records, so it adds i
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import islice, zip_longest
 
 import msgspec
@@ -29,13 +30,19 @@ def slot_of(policy: Policy, args: str, spread: bool, refused: Callable[[Fail], N
     """Jobs whose args give no key share one line."""
     assert policy.fair_key
     try:
-        return lanes.FAIR_SLOT + digest(ascii(read_from_args("fair_key", policy.fair_key, args, spread)))
+        return _slot(ascii(read_from_args("fair_key", policy.fair_key, args, spread)))
     except Fail as error:
         if refused:
             refused(error)
         return lanes.FAIR_SLOT
 
 
+@lru_cache(maxsize=4096)
+def _slot(key: str) -> str:
+    return lanes.FAIR_SLOT + digest(key)
+
+
+@lru_cache(maxsize=4096)
 def _turn_key(line: str) -> str:
     return f"turn:{digest(line)}"
 

@@ -19,6 +19,7 @@ from pseudocron.model.record import FOREVER, SECOND, Body, digest, reader
 from pseudocron.util.coroutines import call_to_end
 
 GRACE = 2 * SECOND  # for which room is kept for a job that fits by now, but may be paused or far away
+_LONGEST_MARGIN = SECOND
 _RATE_ENTRIES = 64  # starts this close together share an entry, so a record stays small at any rate
 
 
@@ -89,6 +90,15 @@ class Usage(Body):
         """The cost that it lets start now."""
         room = self.concurrency - self.running if self.concurrency else UNLIMITED
         return max(min(room, self.allowed - self.started) if self.allowed else room, 0)
+
+    @property
+    def margin(self) -> int:
+        """For how much longer than its span a rate counts a start.
+
+        A job's call reaches the provider a little after the start, and some take longer than others. If the
+        next window opened exactly a span later, a quick call would land in one span with a slow one.
+        """
+        return min(self.span // 20, _LONGEST_MARGIN)
 
     @property
     def _next_cost(self) -> int:
@@ -162,7 +172,8 @@ class Usage(Body):
             self.costs.pop(job_key, None)
 
     def forget_old_starts(self, now: int) -> None:
-        latest = now + self.span + self.span // _RATE_ENTRIES  # in case the clock has stepped back
+        # In case the clock has stepped back.
+        latest = now + self.span + self.span // _RATE_ENTRIES + self.margin
         self.starts = [(min(end, latest), count) for end, count in self.starts if end > now and self.span]
 
 

@@ -4,7 +4,7 @@ import os
 import signal
 from pathlib import Path
 
-from pseudocron import Fail, PseudoCron, add_action, add_task_to_queue, current_job
+from pseudocron import Fail, Limit, PseudoCron, add_action, add_task_to_queue, current_job, task
 from pseudocron.admin.copying import Copy
 from pseudocron.testing import Harness
 from tests.support.crew import Crew, note
@@ -143,3 +143,17 @@ def test_a_copied_store_goes_on_where_it_was(cron, jobs, declare, clock, tmp_pat
     assert sorted(seen) == ["limited", "tick", "x" * 300]
     assert target.get_job(report.id).result == ["y" * 300, None, [2, 1]]
     assert len(waiting.refresh().logs) == 2
+
+
+def test_a_copied_store_keeps_children_turns_limits_and_tags(jobs, cron, clock, tmp_path):
+    part = task(name="part", fair_key="n", limits=[Limit("partner", rate=(2, 60))])(lambda n: n)
+    parent = task(name="parent")(lambda: current_job().map("parts", part, [{"n": n} for n in range(5)]))
+    job = parent.using(tags=["user:7"]).enqueue()
+    jobs.drain()
+    target = PseudoCron(store=f"sqlite:///{tmp_path}/target/jobs.db", clock=clock)
+    copy = Copy(cron.runtime, target.runtime)
+    copy.prepare()
+    list(copy.run())
+    assert [Harness(target).advance(span) for span in (0, 60)] == [2, 2]  # limits count afresh
+    assert target.get_job(job.id).result == list(range(5))
+    assert len(target.find_jobs(tag="user:7")) == 6

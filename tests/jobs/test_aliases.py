@@ -1,0 +1,85 @@
+"""`aliases=`: a task keeps its jobs, pause, limits and unique keys through a rename."""
+
+import pytest
+
+from pseudocron import InvalidInput, add_task_to_queue, current_job, pause, resume, task
+from pseudocron.site.registry import registry
+
+
+def deploy(function, name, **options):
+    registry.handlers.clear()
+    return task(name=name, **options)(function)
+
+
+def test_a_sleeping_job_wakes_under_the_new_name(jobs, ran):
+    def send(to: str):
+        current_job().step("first", ran.append, to)
+        current_job().sleep("later", 60)
+        return to
+
+    job = deploy(send, "old").enqueue("ada")
+    jobs.drain()
+    deploy(send, "new", aliases=["old"])
+    jobs.advance(60)
+    assert (job.refresh().result, ran) == ("ada", ["ada"])
+
+
+def test_a_job_queued_by_the_old_name_is_stored_under_the_new(local_jobs):
+    deploy(lambda n: n, "new", aliases=["old"])
+    assert add_task_to_queue("old", {"n": 1}).name == "new"
+
+
+@pytest.mark.parametrize("paused_before", [False, True])
+def test_one_pause(local_jobs, paused_before):
+    deploy(lambda: None, "old").enqueue()
+    if paused_before:
+        pause("old")
+    deploy(lambda: None, "new", aliases=["old"]).enqueue()
+    if not paused_before:
+        pause("new")
+    assert local_jobs.drain() == 0
+    resume("new" if paused_before else "old")
+    assert local_jobs.drain() == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"rate_key": "customer"}])
+def test_one_limit(local_jobs, options):
+    deploy(lambda customer: None, "old", rate=(2, 60), **options).enqueue_many([{"customer": "a"}] * 4)
+    assert local_jobs.drain() == 2
+    new = deploy(lambda customer: None, "new", rate=(2, 60), aliases=["old"], **options)
+    new.enqueue_many([{"customer": "a"}] * 3)
+    assert [local_jobs.drain(), *[local_jobs.advance(60) for _ in range(4)]] == [0, 2, 2, 1, 0]
+
+
+def test_one_set_of_unique_keys(local_jobs):
+    first = deploy(lambda: None, "old").using(unique="order:1").enqueue()
+    second = deploy(lambda: None, "new", aliases=["old"]).using(unique="order:1").enqueue()
+    assert (second, second.duplicate) == (first, True)
+
+
+def test_a_parent_gets_the_results_of_renamed_children(local_jobs):
+    def parent():
+        return current_job().map("parts", part.using(delay=60), [{"n": 1}, {"n": 2}])
+
+    part = deploy(lambda n: n, "old")
+    job = task(parent).enqueue()
+    local_jobs.drain()
+    part = deploy(lambda n: -n, "new", aliases=["old"])
+    task(parent)
+    local_jobs.advance(60)
+    assert job.refresh().result == [-1, -2]
+
+
+@pytest.mark.parametrize("options", [{"name": "old"}, {"name": "new"}, {"name": "third", "aliases": ["old"]}])
+def test_a_name_means_one_task(options):
+    def other():
+        pass
+
+    task(name="new", aliases=["old"])(lambda: None)
+    with pytest.raises(InvalidInput, match=r"old|new"):
+        task(**options)(other)
+
+
+def test_aliases_are_a_list():
+    with pytest.raises(InvalidInput, match="list"):
+        task(name="new", aliases="old")(lambda: None)

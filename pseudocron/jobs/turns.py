@@ -21,7 +21,7 @@ from pseudocron.model.policy import Policy
 from pseudocron.model.record import FOREVER, Record, digest, to_body
 from pseudocron.stores.protocol import Store
 
-_CHUNK = 250
+_CHUNK = 500
 _NEWEST = 50  # arrivals that are looked at ahead of the rest
 _SPARE_LINES = 8  # a claim reads more lines than it needs, since some may be empty by now
 
@@ -30,16 +30,11 @@ def slot_of(policy: Policy, args: str, spread: bool, refused: Callable[[Fail], N
     """Jobs whose args give no key share one line."""
     assert policy.fair_key
     try:
-        return _slot(ascii(read_from_args("fair_key", policy.fair_key, args, spread)))
+        return lanes.FAIR_SLOT + digest(ascii(read_from_args("fair_key", policy.fair_key, args, spread)))
     except Fail as error:
         if refused:
             refused(error)
         return lanes.FAIR_SLOT
-
-
-@lru_cache(maxsize=4096)
-def _slot(key: str) -> str:
-    return lanes.FAIR_SLOT + digest(key)
 
 
 @lru_cache(maxsize=4096)

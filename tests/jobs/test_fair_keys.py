@@ -79,13 +79,13 @@ def test_a_newcomer_is_next_at_a_cost_that_ignores_the_backlog(local_jobs, local
             pause("part")
 
     if backlog == "queued singly":
-        for args in many("a", 2000):
+        for args in many("a", 4000):
             part.enqueue(**args)
     else:
         part.enqueue_many({"customer": n if backlog == "many keys" else "a", "n": n} for n in range(3000))
     local_jobs.drain()
     assert ran.index("new") <= 4
-    assert rows[0] < (1800 if backlog == "queued singly" else 100)
+    assert rows[0] < (3000 if backlog == "queued singly" else 100)
 
 
 def test_turns_hold_under_a_shared_rate(local_jobs, ran):

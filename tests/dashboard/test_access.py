@@ -222,3 +222,10 @@ def test_a_store_that_is_down_gets_a_page_that_says_so(tmp_path):
         assert Visitor(unstarted).open().status == 503
         proxy.restore()
         assert visitor.click("Try again").status == 200
+
+
+def test_an_after_request_hook_that_raises_locks_nobody_out(guarded, caplog):
+    app = Flask(__name__)
+    app.after_request(lambda response: request.endpoint.upper() and response)
+    assert Visitor(guarded(lambda: True, app)).open().status == 200
+    assert "after_request" in caplog.text

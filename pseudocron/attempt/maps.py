@@ -70,23 +70,27 @@ class _Start(_ParentsWrite):
         self.step.batch = self.batch
         steps.add(change, record.key, data, self.step, "null")
         change.put_all(self.records)
-        data.children = Children(
-            self.batch, self.batch.count + (data.children.unended if data.children else 0)
-        )
+        data.children = Children(self.batch, self.batch.count, has_others=data.children is not None)
 
 
 @dataclass
-class _RunAgain(_ParentsWrite):
+class _WaitAgain(_ParentsWrite):
+    """For a map that was started earlier. It counts the children that are to end afresh."""
+
     batch: Batch
-    failed: list[str]
+    awaited: list[str]
+    retry: bool = False
 
     def apply(self, change: Change, record: Record, data: JobData) -> None:
-        actions.retry_children(change, self.failed)
-        # Count them now, since the job's own move depends on that.
-        retried = -change.ended_children.pop(record.key, 0)
-        data.children = Children(
-            self.batch, max(retried + (data.children.unended if data.children else 0), 0)
-        )
+        assert data.children
+        if self.retry:
+            actions.retry_children(change, self.awaited)
+            data.children.run_again = False
+        change.load(self.awaited)
+        change.ended_children.pop(record.key, None)  # the new count has those
+        found = filter(None, map(change.get, self.awaited))
+        data.children.latest = self.batch
+        data.children.unended = sum(not children.has_ended(child) for child in found)
 
 
 @dataclass
@@ -124,7 +128,7 @@ class Map:
         batch = Batch(child.hook, job_id(drafts[0].key), len(drafts))
         self._wait(_Start(step, batch, drafts + enqueue.entries(child, drafts)), drafts)
 
-    def _wait(self, write: ExtraWrite | None = None, new_children: Sequence[Record] = ()) -> NoReturn:
+    def _wait(self, write: ExtraWrite, new_children: Sequence[Record] = ()) -> NoReturn:
         self._steps.suspend(Wait(self._name, FOREVER, children=True), write, new_children)
 
     def _results(self, batch: Batch) -> list[Any]:
@@ -154,12 +158,12 @@ class Map:
 
     def _wait_until_ended(self, batch: Batch, records: list[Record]) -> list[int]:
         """Returns the places of those that did not succeed."""
-        if not all(map(children.has_ended, records)):
-            self._wait()
+        if unended := [record.key for record in records if not children.has_ended(record)]:
+            self._wait(_WaitAgain(batch, unended))
         failed = [place for place, one in enumerate(records) if not one.lane.startswith(lanes.DONE)]
         known = self._attempt.claim.data.children
         if failed and known and known.run_again:
-            self._wait(_RunAgain(batch, [records[place].key for place in failed]))
+            self._wait(_WaitAgain(batch, [records[place].key for place in failed], retry=True))
         return failed
 
 

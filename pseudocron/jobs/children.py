@@ -7,10 +7,11 @@ the same write. The parent finds its children by their ids, which are consecutiv
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
+from pseudocron.jobs import steps
 from pseudocron.jobs.outcomes import read_or_fail
 from pseudocron.jobs.transitions import ENDED, Change, amend, move
 from pseudocron.model import lanes
-from pseudocron.model.job import Batch, JobData, job_id
+from pseudocron.model.job import Batch, Children, JobData, job_id
 from pseudocron.model.record import Body, Record, reader, to_body
 from pseudocron.stores.protocol import Store
 from pseudocron.stores.transaction import Transaction
@@ -36,13 +37,15 @@ def first_unended(store: Store, parent: JobData, limit: int = 10) -> list[Record
     return list(islice((child for child in read(store, keys) if child and not has_ended(child)), limit))
 
 
-def tell_parents(change: Change, ended: dict[str, int]) -> None:
+def tell_parents(change: Change, ended: dict[str, list[tuple[str, int]]]) -> None:
     """Count the children that have ended, less those that were retried, and wake a parent at its last."""
     change.load(ended)
-    for key, count in ended.items():
+    for key, news in ended.items():
         parent = change.get(key)
-        if not (count and parent and (data := read_or_fail(change, parent)) and data.children):
+        if not (parent and (data := read_or_fail(change, parent)) and data.children):
             continue
+        # The parent is written even for a child of another map, since it may be about to count those.
+        count = sum([one for child, one in news if data.children.latest.has(child)])
         data.children.unended = max(data.children.unended - count, 0)
         if not data.children.unended and data.awaits_children and lanes.state_of(parent.lane) == "waiting":
             # At the time of its enqueue, so that work that is nearly done does not queue behind newer work.
@@ -66,12 +69,15 @@ class _Orphans(Body):
 _read_orphans = reader(_Orphans)
 
 
-def cancel_later(change: Change, parents: dict[str, Batch]) -> None:
+def cancel_later(change: Change, parents: dict[str, Children]) -> None:
     """No job of the children's task is claimed until `cancel_some` has been through them."""
-    change.load(f"orphans:{parent}" for parent in parents)
-    for parent, batch in parents.items():
-        lane = lanes.name(lanes.ORPHANS, batch.hook)
-        change.put(f"orphans:{parent}", lane, change.now, to_body(_Orphans(parent, batch)))
+    found: dict[str, _Orphans] = {}
+    for parent, known in parents.items():
+        others = steps.batches(change.store, parent) if known.has_others else []
+        found |= {f"orphans:{batch.first}": _Orphans(parent, batch) for batch in (known.latest, *others)}
+    change.load(found)
+    for key, orphans in found.items():
+        change.put(key, lanes.name(lanes.ORPHANS, orphans.batch.hook), change.now, to_body(orphans))
 
 
 def cancel_some(change: Change, names: list[str]) -> bool:
@@ -88,13 +94,9 @@ def cancel_some(change: Change, names: list[str]) -> bool:
     change.load(key for _, orphans, keys in work for key in (orphans.parent, *keys))
     for record, orphans, keys in change.pick(work, lambda one: one[0].key):
         parent = change.get(orphans.parent)
-        is_retried = parent is not None and not parent.lane.startswith(lanes.CANCELLED)
+        is_retried = parent is not None and not has_ended(parent)
         for child in () if is_retried else filter(None, map(change.get, keys)):
-            _cancel(
-                change,
-                child,
-                f"its parent {job_id(orphans.parent)} was {'cancelled' if parent else 'deleted'}",
-            )
+            _cancel(change, child, _reason(orphans.parent, parent))
         orphans.seen += len(keys)
         if is_retried or orphans.seen == orphans.batch.count:
             change.delete(record.key)
@@ -103,10 +105,19 @@ def cancel_some(change: Change, names: list[str]) -> bool:
     return bool(records)
 
 
+def _reason(parent_key: str, parent: Record | None) -> str:
+    if parent and not parent.lane.startswith(lanes.CANCELLED):
+        return f"a job above its parent {job_id(parent_key)} was cancelled or deleted"
+    return f"its parent {job_id(parent_key)} was {'cancelled' if parent else 'deleted'}"
+
+
 def _cancel(change: Change, child: Record, reason: str) -> None:
-    if has_ended(child) or not (data := read_or_fail(change, child)):
+    if not (data := read_or_fail(change, child)):
         return
-    if lanes.state_of(child.lane) == "running":
+    if has_ended(child):
+        if data.children:  # a person may have retried one of those since
+            change.orphans[child.key] = data.children
+    elif lanes.state_of(child.lane) == "running":
         data.cancel = True  # only its runner may move it
         amend(change, child, data)
     else:

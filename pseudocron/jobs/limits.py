@@ -15,10 +15,12 @@ from pseudocron.jobs.transitions import Change, amend, due_time, leave_line, mov
 from pseudocron.jobs.usage import GRACE, Line, Need, Reservation, Usage, read_usage, usage_key
 from pseudocron.model import lanes
 from pseudocron.model.job import JobData, read_job
+from pseudocron.model.limit import SHARED
 from pseudocron.model.record import FOREVER, SECOND, Record, to_body
 
 _DEEPEST = 50_000
 _CHUNK = 500
+_ASKS_AGAIN = 60 * SECOND  # at the latest, for a job that a rate has delayed, since a deploy may raise it
 _RESERVATION_KEPT = 60 * SECOND  # on a limit that nothing else uses
 
 
@@ -168,7 +170,7 @@ class Limits:
         elif data.slot and change.now < usage.opens < FOREVER:
             # It is first in line for another key. If we blocked it on this rate, the next job would be
             # unblocked and blocked in turn, and so on. So it only waits for the rate.
-            return move(change, "requeue", record, data, usage.opens)
+            return move(change, "requeue", record, data, min(usage.opens, change.now + _ASKS_AGAIN))
         blocked = move(change, "block", record, data, record.at, slot=slot)
         self._unblocker.note_blocked(blocked.lane)
         usage.add_line(data.hook, data.queue, data.priority)
@@ -242,7 +244,8 @@ class Limits:
             # No job of this key has started, so its limit is not known. The first to start will write it.
             return
         if usage.blocked:
-            lane, at = lanes.name(lanes.KEY_LIMITS, usage.owner, usage.tag), self._reopens_at(usage)
+            hooks = sorted({line.hook for line in usage.lines}) if usage.owner.startswith(SHARED) else []
+            lane, at = lanes.name(lanes.KEY_LIMITS, usage.owner, usage.tag, *hooks), self._reopens_at(usage)
         elif opens and not usage.key:
             lane, at = lanes.name(lanes.CLOSED_LIMITS, usage.owner, usage.tag), opens
         elif usage.holders:

@@ -106,10 +106,13 @@ def stored(store: Store, job_key: str, *, results: bool) -> list[tuple[Record, S
     return [(record, read_step(record.body)) for record in records]
 
 
-def child_keys(store: Store, job_key: str, data: JobData) -> list[str]:
+def batches(store: Store, job_key: str) -> list[Batch]:
     """Of all the job's maps, in order."""
-    found = stored(store, job_key, results=False) if data.children else []
-    return [key for _, step in found if step.batch for key in step.batch.job_keys()]
+    return [step.batch for _, step in stored(store, job_key, results=False) if step.batch]
+
+
+def child_keys(store: Store, job_key: str, data: JobData) -> list[str]:
+    return [key for batch in batches(store, job_key) for key in batch.job_keys()] if data.children else []
 
 
 def new_message(job_key: str, number: int, name: str, value: str) -> Record:

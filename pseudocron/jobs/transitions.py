@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from pseudocron.model import lanes
 from pseudocron.model.errors import WrongState
-from pseudocron.model.job import ON_ABORT, Batch, JobData, job_id
+from pseudocron.model.job import ON_ABORT, Children, JobData, job_id
 from pseudocron.model.record import FOREVER, Record, to_body
 from pseudocron.stores.protocol import Store
 from pseudocron.stores.transaction import Transaction
@@ -80,8 +80,9 @@ class Change(Transaction):
         self.freed_keys: list[tuple[Record, JobData]] = []  # jobs with a unique key that have ended
         self.expiries: dict[str, int] = {}  # by job key: its new expiry, or 0 for none
         self.parent_news: dict[str, ParentNews] = {}  # by job key
-        self.ended_children: dict[str, int] = {}  # by their parent's key; a retry counts as -1
-        self.orphans: dict[str, Batch] = {}  # by the key of a parent that was cancelled or deleted
+        # By their parent's key: each one's key, with 1 if it has ended and -1 if it was retried.
+        self.ended_children: dict[str, list[tuple[str, int]]] = {}
+        self.orphans: dict[str, Children] = {}  # those to be cancelled, by their parent's key
         self.moved_edges = False  # a read of the store would miss those
         self.requeued_debounced: list[str] = []
         self.cancelled: list[Record] = []
@@ -173,9 +174,9 @@ def _unless_stopped(change: Change, state: str, data: JobData, at: int) -> tuple
 def _note_for_family(change: Change, state: str, before: Record, data: JobData) -> None:
     ended = (state in (*ENDED, "deleted")) - (lanes.state_of(before.lane) in ENDED)
     if data.parent and ended:
-        change.ended_children[data.parent] = change.ended_children.get(data.parent, 0) + ended
-    if data.children and data.children.unended and state in ("cancelled", "deleted"):
-        change.orphans[before.key] = data.children.latest
+        change.ended_children.setdefault(data.parent, []).append((before.key, ended))
+    if data.children and state in ("cancelled", "deleted"):
+        change.orphans[before.key] = data.children
 
 
 def _note_end(change: Change, state: str, before: Record, moved: Record, data: JobData) -> None:

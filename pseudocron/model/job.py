@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import field
 
-from pseudocron.model.record import Body, ids_from, reader
+from pseudocron.model.record import Body, ids_from, is_from, reader
 
 TASK_PREFIX = "my_execute_task_"
 KEY = "job:"
@@ -59,12 +59,16 @@ class Batch(Body):
     def job_keys(self, start: int = 0, stop: int | None = None) -> list[str]:
         return [KEY + one for one in ids_from(self.first, range(self.count)[start:stop])]
 
+    def has(self, job_key: str) -> bool:
+        return is_from(self.first, self.count, job_key.removeprefix(KEY))
+
 
 class Children(Body):
     """What a parent knows of its children."""
 
-    latest: Batch
-    unended: int = 0  # of all its maps
+    latest: Batch  # of the map that it last waited for
+    unended: int = 0  # of that batch
+    has_others: bool = False  # it has more batches, which its steps name
     run_again: bool = False  # its retry is to queue the failed and cancelled ones again
 
 

@@ -29,7 +29,8 @@ ATTEMPTS = "attempt|"
 RUNNERS = "live|runner"  # at = when the lease ends
 PAUSED = "live|paused|"  # "hook" or "queue", name
 CLOSED_LIMITS = "live|limit|"  # owner, tag; at = when a limit without a key lets the next job start
-KEY_LIMITS = "live|keylimit|"  # owner, tag; the keys that have blocked jobs; at = when to let some in
+# The keys that have blocked jobs. Owner, tag and, for a shared limit, the hooks of those jobs.
+KEY_LIMITS = "live|keylimit|"  # at = when to let some in
 HOLDS = "live|hold|"  # a limit's name; at = until when nothing under it starts
 NEXT_TURNS = "live|turn|"  # hook, queue, priority, ""; fair keys with waiting jobs; at = their last turn
 FIRST_TURNS = "live|first-turn|"  # the same, for keys that have had none; at = when their first job was due

@@ -102,6 +102,11 @@ def ids_from(first: str, places: range) -> list[str]:
     return [f"{stamp + place:014x}{node}" for place in places]
 
 
+def is_from(first: str, count: int, one: str) -> bool:
+    """Whether `one` is among the first `count` of `ids_from`."""
+    return one[14:] == first[14:] and 0 <= int(one[:14], 16) - int(first[:14], 16) < count
+
+
 def new_rev() -> int:
     return _source.get().random.getrandbits(52)
 

@@ -9,9 +9,7 @@ from pseudocron import migration
 from pseudocron.jobs import children, dependencies, limits, outcomes, status
 from pseudocron.jobs.changes import change_jobs
 from pseudocron.jobs.snapshot import DueLane, Snapshot
-from pseudocron.jobs.usage import read_usage
 from pseudocron.model import lanes
-from pseudocron.model.limit import SHARED
 from pseudocron.model.record import FOREVER, SECOND, Record
 from pseudocron.runner.claimer import Plan
 from pseudocron.runner.keys import sort_arrivals
@@ -123,24 +121,13 @@ class Poller:
             found.append(partial(change_jobs, site, partial(children.cancel_some, names=snapshot.orphans)))
         found += [partial(sort_arrivals, site, lane) for lane in snapshot.unsorted]
         for lane in snapshot.key_limits:
-            owner, tag = lanes.parts(lanes.KEY_LIMITS, lane)
-            if (own_tag := self._tag_of(owner, lane)) is None:
+            if (is_current := _is_current(lane)) is None:
                 continue
-            if tag != own_tag and lane not in self._unblocked:
+            if not is_current and lane not in self._unblocked:
                 found.append(partial(self._unblock_some, lane))
             elif snapshot.heads[lane] <= snapshot.now:
                 found.append(partial(change_jobs, site, partial(limits.reopen_some, lane=lane)))
         return found
-
-    def _tag_of(self, owner: str, lane: str) -> str | None:
-        """The tag that our code gives a limit: empty if it has dropped it, None if it is another app's."""
-        if not owner.startswith(SHARED):
-            handler = registry.handlers.get(owner)
-            return handler and (handler.policy.limits_tag if handler.hook == owner else "")
-        if tag := next((limit.tag for _, limit in registry.limits() if limit.owner == owner), ""):
-            return tag
-        keys = [read_usage(record.body) for record in self._site.store.scan([lane], 1)]
-        return "" if any(line.hook in registry.handlers for key in keys for line in key.lines) else None
 
     def _expire(self) -> None:
         if jobs := change_jobs(self._site, outcomes.expire_some):
@@ -157,6 +144,16 @@ class Poller:
 
     def forget_store(self) -> None:
         self._unblocked.clear()
+
+
+def _is_current(lane: str) -> bool | None:
+    """Whether our code has the limit that blocked this lane's keys. None if their jobs are another app's."""
+    owner, tag, *hooks = lanes.parts(lanes.KEY_LIMITS, lane)
+    if not (handlers := list(filter(None, map(registry.handlers.get, hooks or [owner])))):
+        return None
+    return all(
+        any((one.owner, one.tag) == (owner, tag) for one in handler.policy.limits) for handler in handlers
+    )
 
 
 class Planner:

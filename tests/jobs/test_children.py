@@ -351,3 +351,73 @@ def test_a_replay_with_other_args_queues_nothing_without_a_person(local_jobs, ra
     job = task(name="parent")(lambda: current_job().map("parts", part, numbers(next(count)))).enqueue()
     local_jobs.drain()
     assert (job.refresh().state, ran) == ("review", [0, 1])
+
+
+def failing_once(ran):
+    """A child that fails, and after a retry sleeps for an hour."""
+
+    @task
+    def flaky(n):
+        ran.append(n)
+        if len(ran) == 1:
+            raise Fail("unreadable")
+        current_job().sleep("slow", 3600)
+
+    return flaky
+
+
+def test_a_cancel_reaches_a_retried_job_below_a_child_that_has_failed(local_jobs, ran):
+    flaky = failing_once(ran)
+
+    @task
+    def middle(n):
+        return current_job().sleep("slow", 3600) if n else current_job().map("leaves", flaky, numbers(1))
+
+    job = parent_of(middle).enqueue(2)
+    local_jobs.drain()
+    leaf = job.refresh().children[0].children[0].retry()
+    job.cancel()
+    assert leaf.refresh().state == "cancelled"
+
+
+@pytest.mark.parametrize("cancels", [False, True])
+def test_a_retried_child_of_an_earlier_map_is_cancelled_but_not_awaited(local_jobs, ran, delayed, cancels):
+    flaky = failing_once(ran)
+
+    @task
+    def parent():
+        with pytest.raises(ChildFailed):
+            current_job().map("first", flaky, numbers(1))
+        return current_job().map("second", delayed, numbers(2))
+
+    job = parent.enqueue()
+    local_jobs.drain()
+    earlier = job.refresh().children[0].retry()
+    assert job.refresh().progress[:2] == (0, 2)
+    if cancels:
+        job.cancel()
+    local_jobs.advance(60)
+    assert states([job.refresh(), earlier.refresh()]) == (
+        ["cancelled"] * 2 if cancels else ["done", "waiting"]
+    )
+
+
+def test_a_retry_goes_back_to_a_map_whose_failure_was_raised_after_another(local_jobs, ran, delayed):
+    flaky = failing_once(ran)
+
+    @task
+    def parent():
+        try:
+            return current_job().map("first", flaky, numbers(1))
+        except ChildFailed:
+            current_job().map("apologies", delayed, numbers(2))
+            raise
+
+    job = parent.enqueue()
+    local_jobs.drain()
+    local_jobs.advance(60)
+    job.retry()
+    local_jobs.drain()
+    assert job.refresh().progress[:2] == (0, 1)
+    local_jobs.advance(3600)
+    assert job.refresh().result == [None]

@@ -9,6 +9,7 @@ import pytest
 from pseudocron import InvalidInput, Limit, PseudoCron, Retry, current_job, find_jobs, pause, resume, task
 from pseudocron.jobs.pruning import prune
 from pseudocron.model import lanes
+from pseudocron.site.registry import registry
 from pseudocron.testing import Harness
 from tests.support.background import draining
 from tests.support.spying import all_records, watch
@@ -173,6 +174,18 @@ def test_a_paused_task_keeps_no_other_from_their_key(local_jobs):
     assert [local_jobs.advance(60) for _ in range(4)] == [1, 1, 1, 0]
     resume("first")
     run_all(local_jobs, 60, at_most=3)
+
+
+@pytest.mark.parametrize("options", [{}, {"concurrency_key": "customer"}])
+def test_a_task_that_leaves_a_limit_is_freed_while_another_keeps_it(local_jobs, options):
+    each = Limit("customer", rate=(3, 3600), key="customer")
+    task(name="keeps", limits=[each])(lambda customer: None)
+    leaves = task(name="leaves", limits=[each], **options)(lambda customer: None)
+    leaves.enqueue_many([{"customer": "a"}] * 5)
+    assert local_jobs.drain() == 3
+    del registry.handlers["my_execute_task_leaves"]
+    task(name="leaves", **options)(lambda customer: None)
+    assert local_jobs.advance(60) == 2
 
 
 @pytest.mark.parametrize("seed", range(3))

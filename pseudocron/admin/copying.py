@@ -100,9 +100,9 @@ class _JobCopies:
         return written
 
     def _write_job(self, target: Change, record: Record, data: JobData) -> None:
-        if data.slot or data.holds or record.lane.startswith(lanes.BLOCKED):
+        if data.slot or data.holds or data.reserves or record.lane.startswith(lanes.BLOCKED):
             # The target counts its limits afresh.
-            data = msgspec.structs.replace(data, slot="", holds=())
+            data = msgspec.structs.replace(data, slot="", holds=(), reserves=())
             blocked = record.lane.startswith(lanes.BLOCKED)
             lane = waiting_lane(data, record.at, target.now) if blocked else record.lane
             record = Record(record.key, lane, record.at, to_body(data), record.payload)

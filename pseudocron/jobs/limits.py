@@ -130,11 +130,10 @@ class Limits:
         if (usage := self._open.get(need.record_key)) is not None:
             return usage
         usage = self.get(need.limit.owner, need.key)
-        for owner in () if usage.tag else need.limit.earlier_owners:
+        for owner in need.limit.earlier_owners:
             # The task was renamed, and its latest starts still count.
             if record := self._change.get(usage_key(owner, need.key)):
-                earlier = read_usage(record.body)
-                usage.starts, usage.span = earlier.starts, earlier.span
+                usage.add_starts_of(read_usage(record.body))
         if usage.tag != need.limit.tag:
             usage.adopt(need.limit)
             if usage.blocked:
@@ -162,7 +161,11 @@ class Limits:
         for need in [keyed] if keyed else full:
             self._reserve(record.key, data, need)
         if keyed is None:
-            return move(change, "requeue", record, data, due_time(record, data, change.now))
+            at = due_time(record, data, change.now)
+            if data.reserves:  # its lane stays open while room is kept for another job
+                kept = [self.of(need).reservation for need in full]
+                at = max([at, *[one.until for one in kept if one and one.job != record.key]])
+            return move(change, "requeue", record, data, at)
         usage, slot = self.of(keyed), keyed.slot_for(data.hook)
         if data.slot == slot:
             # It was first in line, and another job took the slot. That one unblocks the next as it ends.
@@ -183,7 +186,7 @@ class Limits:
         if (reservation := usage.reservation) is None:
             return
         if reservation.job == job_key:
-            data.reserved = True
+            data.reserves = tuple(sorted({*data.reserves, need.slot_for(data.hook)}))
         elif usage.room >= reservation.cost and not reservation.until:
             reservation.until = self._change.now + GRACE
 
@@ -196,6 +199,9 @@ class Limits:
             usage.enter(key, need.cost, starts_at if exact else starts_at + usage.margin)
             if usage.concurrency:
                 data.holds += (slot,)
+        for slot in data.reserves:  # a deploy may have taken its task out of that limit
+            self.get(data.hook, slot).end_reservation(key)
+        data.reserves = ()
         if data.slot:
             leave_line(self._change, data)  # its task's key has changed
 
@@ -248,6 +254,8 @@ class Limits:
             lane, at = lanes.name(lanes.KEY_LIMITS, usage.owner, usage.tag, *hooks), self._reopens_at(usage)
         elif opens and not usage.key:
             lane, at = lanes.name(lanes.CLOSED_LIMITS, usage.owner, usage.tag), opens
+        elif usage.reservation and usage.reservation.until > change.now and not usage.key:
+            lane, at = lanes.name(lanes.RESERVED_LIMITS, usage.owner, usage.tag), usage.reservation.until
         elif usage.holders:
             lane, at = lanes.KEPT, 0
         elif usage.starts or usage.reservation:
@@ -323,7 +331,6 @@ def admit(change: Change, applicants: list[Applicant], room: int, free: int, lea
         if not record or record.lane != claimed.lane:
             continue
         data = read_job(record.body)
-        data.reserved = False
         if full := [need for need in needs if not limits.of(need).fits(record.key, need.cost)]:
             turned_away.append(limits.turn_away(record, data, full))
         elif data.cancel or len(admitted) >= room:

@@ -8,7 +8,6 @@ from typing import Literal
 
 from pseudocron.jobs.changes import change_for_app
 from pseudocron.model import lanes
-from pseudocron.model.job import TASK_PREFIX
 from pseudocron.model.record import SECOND, to_body
 from pseudocron.site.registry import registry
 from pseudocron.site.site import Site
@@ -20,7 +19,7 @@ _KEPT_FOR = 7 * 86_400 * SECOND
 
 def set_paused(site: Site, kind: Literal["hook", "queue"], name: str, paused: bool) -> bool:
     """False if it was that way already."""
-    names = _names_of(name) if kind == "hook" else [name]
+    names = registry.names_of(name) if kind == "hook" else [name]
     keys = [f"paused:{kind}:{one}" for one in names]
 
     def change(transaction: Transaction) -> bool:
@@ -36,11 +35,6 @@ def set_paused(site: Site, kind: Literal["hook", "queue"], name: str, paused: bo
         return True
 
     return change_for_app(site, change)
-
-
-def _names_of(name: str) -> list[str]:
-    """A task has one pause, whichever of its names was given."""
-    return [hook.removeprefix(TASK_PREFIX) for hook in registry.hooks_of(TASK_PREFIX + name)]
 
 
 def _key(kind: str, name: str) -> str:

@@ -114,7 +114,9 @@ class Snapshot:
         return self.is_task_paused(hook) or ("queue", queue) in self.paused
 
     def is_task_paused(self, hook: str) -> bool:
-        return any(("hook", one.removeprefix(TASK_PREFIX)) in self.paused for one in registry.hooks_of(hook))
+        return any(
+            ("hook", name) in self.paused for name in registry.names_of(hook.removeprefix(TASK_PREFIX))
+        )
 
     def has_no_process(self, pool: str, hook: str) -> bool:
         """Whether this pool's processes have lately failed to load the app, or this hook."""
@@ -136,6 +138,9 @@ class Snapshot:
         if limit.rate and self.now + 2 * limit.rate[1] < opens < FOREVER:
             return 0  # the clock has stepped back, and the next admission mends the record
         return opens
+
+    def _reserved_until(self, limit: TaskLimit) -> int:
+        return self.heads.get(lanes.name(lanes.RESERVED_LIMITS, limit.owner, limit.tag), 0)
 
     def held_until(self, limit: TaskLimit) -> int:
         return self.heads.get(lanes.name(lanes.HOLDS, limit.name), 0)
@@ -160,6 +165,8 @@ class Snapshot:
             alone = bool(mode) or fair or at > now
             if policy.limits:
                 opens = max(opens, self.opens_at(hook))
+                if mode != lanes.RESERVED:
+                    opens = max(opens, *map(self._reserved_until, policy.limits))
                 alone = alone or not all(limit.key for limit in policy.limits)
             if opens > now:
                 later = min(later, opens)

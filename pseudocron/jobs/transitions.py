@@ -65,7 +65,7 @@ class FreedSlot(NamedTuple):
 
     hook: str
     slot: str
-    holder: str  # the job's key, if it held the place
+    holder: str  # the job's key, if it held the place or had room kept for it
     queue: str
     priority: int
 
@@ -125,6 +125,8 @@ def move(change: Change, name: str, record: Record, data: JobData, at: int, *, s
         state, at = _unless_stopped(change, state, data, at)
     if state != "done" and record.lane.startswith(lanes.RUNNING):
         data.claims += 1
+    if data.reserves and state != "waiting":
+        data.holds, data.reserves = data.holds + data.reserves, ()
     if data.holds:
         change.freed_slots += [FreedSlot(data.hook, held, record.key, "", 0) for held in data.holds]
         data.holds = ()
@@ -225,7 +227,7 @@ def wait_for_requests(data: JobData, requests: dict[str, int], now: int) -> None
 def waiting_lane(data: JobData, at: int, now: int) -> str:
     if data.blockers:
         return lanes.name(lanes.HELD, data.hook)
-    mode = lanes.RESERVED if data.reserved else ""
+    mode = lanes.RESERVED if data.reserves else ""
     if data.suspect:
         mode = lanes.REPEAT_SUSPECT if data.repeat_suspect else lanes.SUSPECT
     return lanes.name(lanes.DELAYED if at > now else lanes.READY, data.hook, data.queue, data.priority, mode)

@@ -152,9 +152,14 @@ class Usage(Body):
         if old_span:
             self.starts = [(end + self.span - old_span, count) for end, count in self.starts]
 
+    def add_starts_of(self, earlier: "Usage") -> None:
+        """Those that are later than its own, which it cannot have yet."""
+        self.span = self.span or earlier.span
+        last, shift = self.starts[-1][0] if self.starts else 0, self.span - earlier.span
+        self.starts += [(end + shift, count) for end, count in earlier.starts if end + shift > last]
+
     def enter(self, job_key: str, cost: int, at: int) -> None:
-        if self.reservation and self.reservation.job == job_key:
-            self.reservation = None
+        self.end_reservation(job_key)
         if self.concurrency:
             self.holders.append(job_key)
             if cost != 1:
@@ -166,7 +171,12 @@ class Usage(Body):
             else:
                 starts.append((end, cost))
 
+    def end_reservation(self, job_key: str) -> None:
+        if self.reservation and self.reservation.job == job_key:
+            self.reservation = None
+
     def leave(self, job_key: str) -> None:
+        self.end_reservation(job_key)
         if job_key in self.holders:
             self.holders.remove(job_key)
             self.costs.pop(job_key, None)

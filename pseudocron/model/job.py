@@ -119,7 +119,7 @@ class JobData(Body):
     # Limits. jobs/usage.py says what a slot is.
     slot: str = ""  # while it is next in line there
     holds: tuple[str, ...] = field(default=(), name="gates")  # the slots where it counts as running
-    reserved: bool = False  # it did not fit, and a limit keeps room for it
+    reserves: tuple[str, ...] = ()  # the slots of the limits that keep room for it
 
     # Attempts.
     attempts: int = 0  # how many are spent

@@ -29,6 +29,7 @@ ATTEMPTS = "attempt|"
 RUNNERS = "live|runner"  # at = when the lease ends
 PAUSED = "live|paused|"  # "hook" or "queue", name
 CLOSED_LIMITS = "live|limit|"  # owner, tag; at = when a limit without a key lets the next job start
+RESERVED_LIMITS = "live|reservedlimit|"  # the same, while its room is kept for one job
 # The keys that have blocked jobs. Owner, tag and, for a shared limit, the hooks of those jobs.
 KEY_LIMITS = "live|keylimit|"  # at = when to let some in
 HOLDS = "live|hold|"  # a limit's name; at = until when nothing under it starts

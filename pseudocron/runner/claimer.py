@@ -244,7 +244,11 @@ class Claimer:
     def _start(self, executor: Executor, claims: list[Claim], room: int) -> bool:
         """False if all of them went back to where they were, so that claiming again would be in vain."""
         limited = {hook for hook in {one.data.hook for one in claims} if registry.policy(hook).limits}
-        applying = [one for one in claims if one.data.hook in limited or one.data.slot or one.data.suspect]
+        applying = [
+            one
+            for one in claims
+            if one.data.hook in limited or one.data.slot or one.data.reserves or one.data.suspect
+        ]
         self._blocked = 0
         try:
             if applying:

@@ -378,6 +378,10 @@ class Registry:
             return [hook]
         return [handler.hook, *[one for one in handler.aliases if self.handlers.get(one) is handler]]
 
+    def names_of(self, name: str) -> list[str]:
+        """The names that share a pause with this task's or hook's name. A task's own is first."""
+        return [hook.removeprefix(TASK_PREFIX) for hook in self.hooks_of(TASK_PREFIX + name)]
+
     def callbacks(self, hook: str) -> tuple[Callback, ...]:
         """An alias has none of its own."""
         handler = self.handlers.get(hook)

@@ -2,7 +2,16 @@
 
 import pytest
 
-from pseudocron import InvalidInput, add_task_to_queue, current_job, pause, resume, task
+from pseudocron import (
+    InvalidInput,
+    add_task_to_queue,
+    current_job,
+    on,
+    pause,
+    resume,
+    schedule_single_event,
+    task,
+)
 from pseudocron.site.registry import registry
 
 
@@ -49,6 +58,22 @@ def test_one_limit(local_jobs, options):
     new = deploy(lambda customer: None, "new", rate=(2, 60), aliases=["old"], **options)
     new.enqueue_many([{"customer": "a"}] * 3)
     assert [local_jobs.drain(), *[local_jobs.advance(60) for _ in range(4)]] == [0, 2, 2, 1, 0]
+
+
+def test_a_rename_that_is_undone_keeps_the_latest_starts(local_jobs):
+    started = []
+    for name, aliases in ("old", []), ("new", ["old"]), ("old", ["new"]):
+        deploy(lambda: None, name, rate=(2, 60), aliases=aliases).enqueue()
+        started.append(local_jobs.advance(5))
+    assert started == [1, 1, 0]
+
+
+def test_an_event_whose_hook_has_the_name_of_an_alias_can_be_paused(local_jobs, clock):
+    deploy(lambda: None, "new", aliases=["old"])
+    on("old")(lambda: None)
+    schedule_single_event(clock(), "old")
+    pause("old")
+    assert local_jobs.drain() == 0
 
 
 def test_one_set_of_unique_keys(local_jobs):

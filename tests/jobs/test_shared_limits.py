@@ -98,13 +98,29 @@ def test_cheap_jobs_do_not_starve_a_costly_one(local_jobs, clock, ran, key):
     assert busiest_window(ran, 10) == 10
 
 
-def test_a_cancelled_costly_job_keeps_no_room(local_jobs):
-    call = task(name="call", limits=[Limit("tokens", rate=(10, 60), cost="tokens")])(lambda tokens: None)
-    _, costly, cheap = call.enqueue_many({"tokens": tokens} for tokens in (5, 10, 1))
+@pytest.mark.parametrize("key", [None, "customer"])
+def test_a_cancelled_costly_job_keeps_no_room(local_jobs, key):
+    tokens = Limit("tokens", rate=(10, 60), cost="tokens", key=key)
+    call = task(name="call", limits=[tokens])(lambda customer, tokens: None)
+    _, costly = call.enqueue_many({"customer": "a", "tokens": tokens} for tokens in (5, 10))
     local_jobs.drain()
+    cheap = call.enqueue("a", 1)
+    assert local_jobs.drain() == 0
     costly.cancel()
-    local_jobs.advance(60)
+    local_jobs.drain()
     assert cheap.refresh().state == "done"
+
+
+def test_room_that_a_paused_job_cannot_use_is_soon_given_up(local_jobs):
+    tokens = Limit("tokens", rate=(3, 60), cost="tokens")
+    paused, other = (task(name=name, limits=[tokens])(lambda tokens: None) for name in ("paused", "other"))
+    other.enqueue(2)
+    local_jobs.drain()
+    paused.enqueue(2)
+    local_jobs.drain()
+    pause("paused")
+    other.enqueue(2)
+    assert [local_jobs.advance(60), local_jobs.advance(2)] == [0, 1]
 
 
 @pytest.mark.parametrize(

@@ -26,10 +26,10 @@ from pseudocron.jobs.changes import change_jobs
 from pseudocron.jobs.job import Job
 from pseudocron.jobs.transitions import TRANSITIONS, Change
 from pseudocron.model import lanes
-from pseudocron.model.checks import check_name, nearest
+from pseudocron.model.checks import nearest
 from pseudocron.model.errors import InvalidInput, WrongState
 from pseudocron.model.job import KEY, job_id
-from pseudocron.model.record import SECOND, new_id, to_body
+from pseudocron.model.record import SECOND, to_body
 from pseudocron.monitor.display import plural
 from pseudocron.runtime import Runtime
 from pseudocron.stores.transaction import Transaction, transact
@@ -53,14 +53,22 @@ class Report(msgspec.Struct):
     held: dict[str, int] = {}  # how many of the `done` jobs cannot start yet, by reason
     refused: int = 0
     reasons: list[str] = []  # of the first refusals
-    effects: dict[str, int] = {}  # of the `done` jobs, by key of `EFFECTS`
+    effects: Forecast = msgspec.field(default_factory=Forecast)  # of the `done` jobs
 
     @property
     def handled(self) -> int:
         return self.done + self.stopping + self.refused
 
-    def add(self, runtime: Runtime, results: Results, reasons: Reasons, expected: Mapping[str, str]) -> None:
-        """`expected` is what `_expected` gave before the action."""
+    def add(
+        self,
+        runtime: Runtime,
+        results: Results,
+        reasons: Reasons,
+        expected: Mapping[str, Forecast],
+        deleted: Iterable[str],
+    ) -> None:
+        """`expected` is what `foresee` gave before the action, and `deleted` has ids."""
+        done = list(deleted)
         self.done += results.deleted
         self.refuse([str(refusal) for refusal in results.refusals])
         for job in (Job(runtime, record) for record in results.changed):
@@ -70,10 +78,10 @@ class Report(msgspec.Struct):
                 self.refuse([f"Job {job.id} is now {job.state}: {job.error}"])
             else:
                 self.done += 1
-                if effect := expected.get(job.id):
-                    self.effects[effect] = self.effects.get(effect, 0) + 1
+                done.append(job.id)
                 if (why := reasons.of(job)) and (why in self.held or len(self.held) < KEPT_REASONS):
                     self.held[why] = self.held.get(why, 0) + 1
+        self.effects.add((expected[one] for one in done), self.action)
 
     def refuse(self, reasons: list[str]) -> None:
         self.refused += len(reasons)
@@ -89,7 +97,7 @@ class Report(msgspec.Struct):
             parts.append(f"{plural(self.stopping, 'running job')} asked to stop")
         if self.refused:
             parts.append(f"{self.refused:,} refused")
-        return " ".join([f"{', '.join(parts)}.", *effects.reported(self.effects)])
+        return " ".join([f"{', '.join(parts)}.", *self.effects.reported])
 
     @property
     def caveats(self) -> list[str]:
@@ -101,10 +109,6 @@ class Report(msgspec.Struct):
 
 def stopped_words(left: int) -> str:
     return f"Stopped, with {plural(left, 'job')} left alone."
-
-
-def _expected(found: Iterable[Job], action: str, now: int) -> dict[str, str]:
-    return {job.id: effects.effect_on(job, action, now) for job in found}
 
 
 def actions_for(state: str) -> list[str]:
@@ -140,61 +144,23 @@ def act_in_parts(
 ) -> Iterator[int]:
     """`act`, for a caller that may stop. Each write is added to `report`, and yields its number of jobs."""
     for version in versions.values():
-        _check_version(version)
+        check_version(version)
     remaining = iter(versions)
     while ids := list(islice(remaining, PER_WRITE)):
         found = search.get_jobs(runtime, ids)
         report.refuse([f"There is no job {job_id}" for job_id in ids if job_id not in found])
         wanted = {KEY + job_id: versions[job_id] for job_id in ids if job_id in found}
         reasons = Reasons(runtime)  # before acting, or these very jobs could make the threads look full
-        expected = _expected(found.values(), asked.action, runtime.now())
-        report.add(runtime, actions.apply_each(runtime, asked, wanted), reasons, expected)
+        expected = effects.foresee(runtime, found.values(), asked.action)
+        results = actions.apply_each(runtime, asked, wanted)
+        deleted = found.keys() - search.get_jobs(runtime, ids).keys() if results.deleted else set()
+        report.add(runtime, results, reasons, expected, deleted)
         yield len(ids)
 
 
-def _check_version(version: str | None) -> None:
+def check_version(version: str | None) -> None:
     if version is not None and not _VERSION.fullmatch(version):
         raise InvalidInput(f"{version!r} is not a job's version, such as review-1-0")
-
-
-def awaited_message(job: Job, now: int) -> str:
-    """The name of the message that it waits for, if any."""
-    wait = jobs.current_wait(job, now)
-    return wait.name if wait and wait.kind == "message" else ""
-
-
-def send(runtime: Runtime, job: Job, name: str, value: object, version: str | None = None) -> list[str]:
-    """Send a job a message. Returns what came of it, and then any caveat.
-
-    With `version`, it is refused unless the job is still in that very wait, so a form sends only once.
-    """
-    _check_version(version)
-    key, message_key = job.record.key, f"sent:{new_id()}"
-    message = check_name(name, "a message's name", 150), encode(value, "the message")
-
-    def work(change: Change) -> Job:
-        record, is_stored = change.get(key), change.repeat and change.get(message_key)
-        if version is not None and record and not is_stored:
-            latest = Job(runtime, record)
-            if version != jobs.version(latest):
-                changes = actions.changes_since(change, record, latest.data, version)
-                raise WrongState(
-                    f"Sent nothing to job {job.id}, which has changed since you saw it: {changes}"
-                )
-            if awaited_message(latest, change.now) != name:
-                raise WrongState(
-                    f"Sent nothing to job {job.id}, which no longer waits for the message {name}"
-                )
-        return Job(runtime, actions.send_message(change, key, message_key, *message))
-
-    reasons, awaited = Reasons(runtime), awaited_message(job, runtime.now())
-    after = change_jobs(runtime, work)
-    runtime.notifier.notify()
-    if awaited != name:
-        instead = f"It waits for the message {awaited}." if awaited else "It waits for no message now."
-        return [f"Stored the message {name}, until the job waits for it.", instead]
-    why = reasons.of(after)
-    return [f"Sent the message {name}, which ends the wait.", *[f"It cannot start yet. {why}."] * bool(why)]
 
 
 class Bulk(msgspec.Struct):
@@ -258,7 +224,7 @@ def list_more(runtime: Runtime, bulk_id: str, seconds: float) -> Bulk:
             versions = {KEY + job.id: jobs.version(job) for job in page[start : start + PER_WRITE]}
             transaction.put(_bulk_key(bulk_id, bulk.parts), lanes.EXPIRING, bulk.expires, to_body(versions))
             bulk.parts += 1
-        bulk.forecast.add(page, bulk.report.action, runtime.now())
+        bulk.forecast.add(effects.foresee(runtime, page, bulk.report.action).values(), bulk.report.action)
         bulk.sample = (bulk.sample + [job.id for job in page])[:_SAMPLE_SIZE]
         bulk.total, bulk.cursor, bulk.listed = bulk.total + len(page), page.cursor, not page.cursor
         _save_bulk(transaction, bulk)
@@ -306,9 +272,12 @@ def _next_part(
     present = {key: version for key, version in versions.items() if change.get(key)}
     bulk.report.refuse([f"There is no job {job_id(key)}" for key in versions if key not in present])
     action, bulk.note = bulk.report.action, bulk.note if bulk.confirmed else note
-    expected = _expected((Job(runtime, one) for one in map(change.get, present) if one), action, change.now)
+    expected = effects.foresee(
+        runtime, [Job(runtime, one) for one in map(change.get, present) if one], action
+    )
     results = stage(change, request(action, who, bulk.note or None), present)
-    bulk.report.add(runtime, results, reasons, expected)
+    deleted = [job_id(key) for key in present if not change.get(key)]
+    bulk.report.add(runtime, results, reasons, expected, deleted)
     bulk.confirmed, bulk.parts_done = True, bulk.parts_done + 1
     change.delete(part.key)
     _save_bulk(change, bulk)

@@ -55,8 +55,9 @@ class Groups:
     def read(self, seconds: float) -> None:
         """Read on for about this long, or until a job belongs to one group too many."""
         deadline = time.monotonic() + seconds
+        find = jobs.finder(self._runtime, Filter(("failed",), self._name))
         while True:
-            page = jobs.find(self._runtime, Filter(("failed",), self._name), BATCH, self.cursor)
+            page = find(limit=BATCH, cursor=self.cursor)
             for job in page:
                 if not (group := self._group_of(job)):
                     self.is_full = True

@@ -2,19 +2,21 @@
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
-from pseudocron.jobs import actions, dependencies, search
+from pseudocron.admin import family
+from pseudocron.jobs import actions, dependencies, indexes, search
 from pseudocron.jobs.job import Attempt, Job, WaitingFor
 from pseudocron.jobs.search import Page, count_jobs, get_job, get_jobs, history
 from pseudocron.model import lanes
-from pseudocron.model.job import TASK_PREFIX, job_id
+from pseudocron.model.errors import InvalidInput, JobNotFound
+from pseudocron.model.job import TASK_PREFIX
 from pseudocron.model.record import digest
 from pseudocron.monitor.display import mask_text
 from pseudocron.runtime import Runtime
 from pseudocron.schedules.schedule import DECLARED, FOR_TASK, read_schedule
-from pseudocron.stores.transaction import Transaction
 
 __all__ = ["Attempt", "Job", "Page", "count_jobs", "get_job", "get_jobs", "history"]
 
@@ -44,34 +46,61 @@ class Filter(NamedTuple):
     text: str | None = None
     error: str | None = None  # an `error_key`
     schedule: str | None = None  # its name, as `admin.schedules` lists it
+    tag: str | None = None
+    children_of: str | None = None  # a job's id, as is the next
+    parents_of: str | None = None
+
+    @property
+    def is_group(self) -> bool:
+        """Whether it names a set of jobs, which a search stays inside."""
+        return bool(self.error or self.schedule or self.tag or self.children_of or self.parents_of)
 
     @property
     def reads_jobs(self) -> bool:
         """Whether the jobs that match can be counted only by reading them."""
-        return bool(self.queue or self.text or self.error or self.schedule)
+        return bool(self.queue or self.text or self.is_group)
 
 
 def version(job: Job) -> str:
     return actions.version_of(job.record, job.data)
 
 
-def find(runtime: Runtime, where: Filter, limit: int, cursor: str | None, effort: int | None = None) -> Page:
+def require_job(runtime: Runtime, job_id: str) -> Job:
+    if (job := get_job(runtime, job_id)) is None:
+        raise JobNotFound(f"There is no job {job_id}")
+    return job
+
+
+def finder(runtime: Runtime, where: Filter) -> Callable[..., Page]:
+    """`search.find_jobs` with this filter, for a caller that gives it `limit`, `cursor` and `effort`."""
+    relatives = _relatives(runtime, where)
+
     def matches(job: Job) -> bool:
+        if relatives and not relatives.has(job):
+            return False
         if where.schedule and schedule_of(job) != where.schedule:
             return False
         return not where.error or error_key(error_pattern(job)) == where.error
 
-    return search.find_jobs(
+    return partial(
+        search.find_jobs,
         runtime,
         states=where.states,
         name=where.name or (where.schedule and _hook_of(runtime, where.schedule)),
         queue=where.queue,
+        tag=where.tag and indexes.check_tag(where.tag),
+        among=relatives.keys if relatives else None,
         text=where.text or "",
         condition=matches,
-        limit=limit,
-        cursor=cursor,
-        effort=effort,
     )
+
+
+def _relatives(runtime: Runtime, where: Filter) -> family.Family | None:
+    if where.children_of and where.parents_of:
+        raise InvalidInput("Ask for the children of a job or for the parents of one, not for both")
+    if where.children_of:
+        return family.children_of(runtime, require_job(runtime, where.children_of))
+    return family.parents_of(runtime, require_job(runtime, where.parents_of)) if where.parents_of else None
 
 
 def schedule_of(job: Job) -> str:
@@ -95,9 +124,9 @@ def _hook_of(runtime: Runtime, schedule: str) -> str | None:
 def find_within(runtime: Runtime, where: Filter, limit: int, cursor: str | None, seconds: float) -> Page:
     """What a search finds in about this time. A short page with a cursor has not got to the end."""
     page, deadline = Page(), time.monotonic() + seconds
-    page.cursor = cursor
+    page.cursor, find = cursor, finder(runtime, where)
     while True:
-        more = find(runtime, where, limit - len(page), page.cursor, EFFORT)
+        more = find(limit=limit - len(page), cursor=page.cursor, effort=EFFORT)
         page.extend(more)
         page.cursor, page.searched = more.cursor, page.searched + more.searched
         if not page.cursor or len(page) == limit or time.monotonic() >= deadline:
@@ -115,9 +144,9 @@ def load_args(runtime: Runtime, jobs: list[Job]) -> list[Job]:
 
 def each_job(runtime: Runtime, where: Filter, *, args: bool = False) -> Iterator[Job]:
     """Every job that matches, newest first, read a page at a time; with `args`, those too."""
-    cursor = None
+    cursor, find = None, finder(runtime, where)
     while True:
-        page = find(runtime, where, _PAGE, cursor)
+        page = find(limit=_PAGE, cursor=cursor)
         while some := page[:_ARGS_PER_READ]:
             del page[:_ARGS_PER_READ]  # so that args do not pile up
             yield from load_args(runtime, some) if args else some
@@ -145,14 +174,6 @@ def current_wait(job: Job, now: int) -> WaitingFor | None:
     """Its sleep or wait, unless that is over: `job.waiting_for` lasts until the job has run again."""
     wait = job.waiting_for
     return wait if job.record.lane.startswith(lanes.DELAYED) and job.record.at > now else None
-
-
-def parents(runtime: Runtime, job: Job, limit: int) -> tuple[list[Job], int]:
-    """Up to `limit` of the jobs that it was queued after, those that hold it back first; and their number."""
-    keys = dependencies.parents_of(Transaction(runtime.store), job.record.key) if job.data.parents else []
-    found = get_jobs(runtime, [job_id(key) for key in keys[:1000]]).values()
-    order = {"failed": 0, "cancelled": 0, "review": 1, "done": 3}
-    return sorted(found, key=lambda one: (order.get(one.state, 2), one.id))[:limit], len(keys)
 
 
 def dependants(runtime: Runtime, job: Job, limit: int) -> list[Job]:

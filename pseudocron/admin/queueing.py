@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple, Unpack
 
 from pseudocron.api import queue
-from pseudocron.args.arguments import Arguments
+from pseudocron.args.arguments import POSITIONAL, Arguments
 from pseudocron.args.classes import load_fields, signature_of
 from pseudocron.args.converters import Mismatch
 from pseudocron.args.values import encode
@@ -16,7 +16,7 @@ from pseudocron.jobs.options import JobOptions, hook_of
 from pseudocron.jobs.transitions import Change
 from pseudocron.model import lanes
 from pseudocron.model.errors import InvalidInput, WrongState
-from pseudocron.model.job import JobData, job_id
+from pseudocron.model.job import TASK_PREFIX, JobData, job_id
 from pseudocron.model.record import SECOND, Record, digest, to_body
 from pseudocron.runtime import Runtime
 from pseudocron.site.registry import Callback, registry
@@ -56,9 +56,8 @@ def is_handled(name: str) -> bool:
     return registry.get(hook_of(name)) is not None
 
 
-def _task_function(name: str) -> tuple[Callback, Arguments] | None:
+def _task_function(hook: str) -> tuple[Callback, Arguments] | None:
     """The callback of a `@task`. Any other handler takes its args as one value."""
-    hook = hook_of(name)
     registry.get(hook)
     for callback in registry.callbacks(registry.own_hook(hook)):
         if isinstance(callback.signature, Arguments):
@@ -68,7 +67,7 @@ def _task_function(name: str) -> tuple[Callback, Arguments] | None:
 
 def parameters(name: str) -> list[Parameter] | None:
     """What a job gives the task, or None if its handler does not say."""
-    if not (found := _task_function(name)):
+    if not (found := _task_function(hook_of(name))):
         return None
     callback, arguments = found
     filled = arguments.dependencies.names if arguments.dependencies else ()
@@ -97,10 +96,11 @@ def read_json(text: str) -> object:
         raise InvalidInput(f"The args are not JSON: {error}") from None
 
 
-def _stored_args(name: str, args: object) -> object:
-    if not (found := _task_function(name)):
-        return queue.stored_args(name, args)
-    args, arguments = {} if args is None else args, found[1]
+def typed_args(hook: str, args: object) -> object:
+    """Args that were read from JSON, as a call of the `@task` would store them. Any others stay as given."""
+    if not (found := _task_function(hook)) or (isinstance(args, dict) and POSITIONAL in args):
+        return args
+    args, arguments, name = {} if args is None else args, found[1], hook.removeprefix(TASK_PREFIX)
     if not isinstance(args, dict):
         raise InvalidInput(f'{name}() takes its args by name, as a JSON object such as {{"name": "value"}}')
     try:
@@ -117,7 +117,7 @@ def queue_job(
 
     A repeat with the same `once` and the same args raises `AlreadyQueued`.
     """
-    payload = encode(_stored_args(name, args))
+    payload = encode(queue.stored_args(name, typed_args(hook_of(name), args)))
     draft: enqueue.Drafter = enqueue.draft
     if once:
         draft = partial(enqueue.draft_with, _Receipt(f"queued:{digest(once, name, payload)}"))

@@ -1,99 +1,193 @@
-"""A job's attempts, steps, waits and decisions, in the order in which they happened."""
+"""A job's attempts, each with its own steps and log, and the waits and decisions between them."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from pseudocron.jobs import actions, steps
+from msgspec.structs import replace
+
+from pseudocron.admin import messages
+from pseudocron.admin.jobs import current_wait
+from pseudocron.args.values import decode
+from pseudocron.jobs import attachments, steps
 from pseudocron.jobs.job import Job, decode_step_result
+from pseudocron.jobs.steps import StepData
 from pseudocron.model import lanes
 from pseudocron.model.checks import to_datetime
+from pseudocron.model.job import TASK_PREFIX, attempt_keys, read_attempt
 from pseudocron.runtime import Runtime
-from pseudocron.stores.transaction import Transaction
+from pseudocron.stores.transaction import each_record
 
-LATEST_STEPS = 50
+LATEST_STEPS = 100
+_LARGE_RESULT = 50_000  # characters; a quick timeline gives only the size of a larger one
+# The two steps of a map have its name after these.
+_MAP_START, _MAP_END = "map ", "children "
 
 
 class Entry(NamedTuple):
-    kind: str  # "queued", "step", "attempt", "wait" or "decision"; the job's page has a macro for each
+    kind: str  # "queued", "attempt", "wait" or "decision", or within an attempt "step", "map" or "log"
     after_attempts: int  # how many attempts had ended before it
     at: datetime | None  # unknown for an old step; for a wait, when it ends at the latest
-    title: str
+    title: str  # for a line of a log, its level
     outcome: str = ""
-    text: str = ""  # an attempt's error, or a decision's note
-    started_at: datetime | None = None
+    text: str = ""  # an attempt's error, a decision's note, a remark on a step, or a line of a log
+    value: Any = None  # a step's result, or the args that an edit replaced
+
+    # For an attempt.
+    ended_at: datetime | None = None
+    failed_in: str = ""  # such as "the step charge"
     traceback: str = ""
-    result: Any = None  # a step's
+    parts: Sequence["Entry"] = ()  # its steps and its log, by their time
 
 
-def timeline(runtime: Runtime, job: Job) -> list[Entry]:
-    """Oldest first. Attempts are numbered through manual retries, which start `job.attempts` again."""
+class Timeline(NamedTuple):
+    entries: list[Entry]  # oldest first
+    earlier_steps: int  # how many were left out
+
+
+def timeline(runtime: Runtime, job: Job, *, quick: bool = True) -> Timeline:
+    """Attempts are numbered through manual retries, which start `job.attempts` again."""
+    stored = _stored_steps(runtime, job, quick)
+    attempts, parts, loose = _attempts(runtime, job), defaultdict(list), []
+    known = {attempt.after_attempts for attempt in attempts}
+    for part in *_log(runtime, job), *_steps(runtime, job, stored):
+        if part.after_attempts in known and (part.at or len(known) == 1):
+            parts[part.after_attempts].append(part)
+        else:
+            loose.append(part if part.at else part._replace(text="attempt not recorded"))
+    decisions = _decisions(runtime, job)
     # The sort is stable, so entries between the same two attempts keep the order of this list.
     entries = [
         Entry("queued", 0, job.created_at, "Queued"),
-        *_decisions(runtime, job, while_running=False),
-        *_steps(runtime, job),
-        *_decisions(runtime, job, while_running=True),
-        *_attempts(job),
-        *_present_wait(job),
+        *[entry for entry, during_attempt in decisions if not during_attempt],
+        *loose,
+        *[_with_parts(job, one, parts[one.after_attempts]) for one in attempts],
+        *[entry for entry, during_attempt in decisions if during_attempt],
+        *_present_wait(runtime, job),
     ]
-    return sorted(entries, key=lambda entry: entry.after_attempts)
+    earlier = job.data.steps - len(stored) if quick and len(stored) == LATEST_STEPS else 0
+    return Timeline(sorted(entries, key=lambda entry: entry.after_attempts), earlier)
 
 
-def _attempts(job: Job) -> list[Entry]:
-    history, ended = job.history, job.data.attempt_records + (job.state == "done")
-    found = [
-        Entry(
-            "attempt",
-            index,
-            one.ended_at,
-            f"Attempt {index + 1}",
-            one.outcome,
-            one.error,
-            one.started_at,
-            one.traceback,
-        )
-        for index, one in enumerate(history, ended - len(history))
-    ]
-    if job.state == "running":
-        found.append(Entry("attempt", ended, job.started_at, f"Attempt {ended + 1}", "running"))
+def _with_parts(job: Job, attempt: Entry, parts: list[Entry]) -> Entry:
+    return attempt._replace(parts=sorted(parts, key=lambda part: part.at or job.created_at))
+
+
+def _attempts(runtime: Runtime, job: Job) -> list[Entry]:
+    keys, count = attempt_keys(job.record.key, job.data), job.data.attempt_records
+    records, found = runtime.store.get(keys), []
+    for index, key in enumerate(keys, count - len(keys)):
+        if record := records.get(key):
+            one = read_attempt(record.body)
+            found.append(
+                Entry(
+                    "attempt",
+                    index,
+                    to_datetime(one.started or record.at),
+                    f"Attempt {index + 1}",
+                    one.outcome,
+                    one.error,
+                    ended_at=to_datetime(record.at) if one.started else None,
+                    failed_in=_step_words(job, one.step),
+                    traceback=one.traceback,
+                )
+            )
+    if job.state in ("running", "done"):
+        error = job.data.error if job.state == "done" else ""  # a running job has that of the attempt before
+        title = f"Attempt {count + 1}"
+        found.append(Entry("attempt", count, job.started_at, title, job.state, error, None, job.finished_at))
     return found
 
 
-def _present_wait(job: Job) -> list[Entry]:
-    """The wait that the job is in. Earlier waits show as the attempt and the step around them."""
-    if not (wait := job.waiting_for):
-        return []
-    title = f"Sleeps: {wait.name}" if wait.kind == "sleep" else f"Waits for the message {wait.name}"
-    return [Entry("wait", job.data.attempt_records, wait.until, title)]
+def _step_words(job: Job, name: str) -> str:
+    if job.data.children and name.startswith(_MAP_END):
+        return f"the map {name.removeprefix(_MAP_END)}"
+    return name and f"the step {name}"
 
 
-def _decisions(runtime: Runtime, job: Job, *, while_running: bool) -> list[Entry]:
+def _log(runtime: Runtime, job: Job) -> list[Entry]:
+    """Read for one attempt at a time, since a line's own number starts again at a manual retry."""
     return [
-        Entry(
-            "decision",
-            one.after_attempts,
-            to_datetime(one.at),
-            one.words[0].upper() + one.words[1:],
-            text=one.note,
-        )
-        for one in actions.decisions_of(Transaction(runtime.store), job.record.key, job.data)
-        if (one.state == "running") == while_running
+        Entry("log", index, line.at, line.level, text=line.message)
+        for index in job.data.logs
+        for line in attachments.read_log(runtime.store, job.record.key, replace(job.data, logs=(index,)))
     ]
 
 
-def _steps(runtime: Runtime, job: Job) -> list[Entry]:
-    """A step stored by format 1 does not say which attempt took it, so it is listed under the first."""
+def _present_wait(runtime: Runtime, job: Job) -> list[Entry]:
+    """The wait that the job is in. Earlier waits show as steps."""
+    if not (wait := current_wait(job, runtime.now())):
+        return []
+    verb = {"sleep": "Sleeps:", "message": "Waits for the message", "children": "Waits for its children:"}
+    return [Entry("wait", job.data.attempt_records, wait.until, f"{verb[wait.kind]} {wait.name}")]
+
+
+def _decisions(runtime: Runtime, job: Job) -> list[tuple[Entry, bool]]:
+    """Each with whether it was made during an attempt."""
+    return [
+        (
+            Entry(
+                "decision",
+                one.after_attempts,
+                to_datetime(one.at),
+                one.words[0].upper() + one.words[1:],
+                text=one.note,
+                value=decode(one.old_args or "null"),
+            ),
+            one.state == "running" or one.during_attempt,
+        )
+        for one in messages.with_decisions(runtime, job)
+    ]
+
+
+def _stored_steps(runtime: Runtime, job: Job, quick: bool) -> list[tuple[StepData, str | None]]:
+    """Oldest first, each with its encoded result unless that is too large to read."""
     if not job.data.steps:
         return []
-    several = job.data.attempt_records + (job.state in ("done", "running")) > 1
-    remark = "attempt not recorded" if several else ""
-    records = runtime.store.scan([lanes.STEPS + job.record.key], LATEST_STEPS, newest=True)
+    lane = [lanes.STEPS + job.record.key]
+    if not quick:
+        return [(steps.read_step(one.body), one.payload) for one in each_record(runtime.store, lane)]
+    latest = runtime.store.scan(lane, LATEST_STEPS, newest=True, payloads=False)
+    found = {one.key: steps.read_step(one.body) for one in reversed(latest)}
+    results = runtime.store.get([key for key, step in found.items() if step.size <= _LARGE_RESULT])
+    return [(step, results[key].payload if key in results else None) for key, step in found.items()]
+
+
+def _steps(runtime: Runtime, job: Job, stored: list[tuple[StepData, str | None]]) -> list[Entry]:
+    results = {(step.name, step.turn): result for step, result in stored}
+    ends = {_end_of(step) for step, _ in stored if step.batch}
     found = []
-    for record in reversed(records):
-        if (step := steps.read_step(record.body)).unfinished:
-            continue
-        result = decode_step_result(runtime, step, record.payload)
-        title = f"{step.name}, timed out" if step.timed_out else step.name
-        at, text = (to_datetime(step.at), "") if step.at else (None, remark)
-        found.append(Entry("step", step.after_attempts, at, title, text=text, result=result))
+    for step, result in stored:
+        if (step.name, step.turn) in ends or not step.is_replayed:
+            continue  # the attempt names a step that failed it
+        entry = Entry("step", step.after_attempts, to_datetime(step.at) if step.at else None, step.name)
+        if step.batch:
+            count, task = step.batch.count, step.batch.hook.removeprefix(TASK_PREFIX)
+            text = f"{count:,} {'child' if count == 1 else 'children'} of {task}"
+            if _end_of(step) in results:
+                text += f"; {_map_ending(results[_end_of(step)])}"
+            entry = entry._replace(kind="map", title=step.name.removeprefix(_MAP_START), text=text)
+        elif step.error:
+            kind = step.error.classes[0].rpartition(":")[2]
+            entry = entry._replace(outcome="error", text=f"raised {kind}: {step.error.text}")
+        elif step.cancelled or step.timed_out:
+            entry = entry._replace(text="cancelled" if step.cancelled else "timed out")
+        elif result is None:
+            entry = entry._replace(text=f"{step.size // 1000:,} kB of result")
+        else:
+            value = decode_step_result(runtime, step, result)
+            entry = entry._replace(value=value, text=step.message and f"got {step.message}")
+        found.append(entry)
     return found
+
+
+def _end_of(start: StepData) -> tuple[str, int]:
+    return _MAP_END + start.name.removeprefix(_MAP_START), start.turn
+
+
+def _map_ending(failed: str | None) -> str:
+    """`failed` is the result of a map's second step."""
+    if failed is None:
+        return "many did not succeed"
+    return f"{len(places):,} did not succeed" if (places := decode(failed)) else "all succeeded"

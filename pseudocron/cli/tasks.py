@@ -11,19 +11,19 @@ from typing import Any
 
 import click
 
-from pseudocron.admin import actions, jobs
+from pseudocron.admin import actions, editing, family, jobs, messages, queueing
 from pseudocron.admin.actions import Report
-from pseudocron.admin.effects import SUMMARIES, Forecast
+from pseudocron.admin.effects import SUMMARIES, Forecast, foresee
 from pseudocron.admin.failures import Group, Groups
 from pseudocron.admin.jobs import Filter, Job
 from pseudocron.admin.reasons import Reasons
-from pseudocron.admin.timeline import timeline
-from pseudocron.api import queue
+from pseudocron.admin.timeline import Entry, timeline
 from pseudocron.api.jobs import check_states
 from pseudocron.cli.output import (
     FAILED,
     INTERRUPTED,
     Listing,
+    as_text,
     confirm,
     listing,
     note,
@@ -36,9 +36,8 @@ from pseudocron.cli.output import (
 from pseudocron.cli.overview import ATTEMPT_FIELDS
 from pseudocron.cli.target import target_options, with_runtime
 from pseudocron.cli.values import filled, json_value, moment_at, names_in, span
-from pseudocron.model.errors import JobNotFound
 from pseudocron.model.lanes import STATES
-from pseudocron.monitor.display import mask, mask_text, plural
+from pseudocron.monitor.display import as_json, mask, mask_text, plural
 from pseudocron.runtime import Runtime
 
 _DEFAULT_LIMIT = 50
@@ -54,6 +53,8 @@ _FIELDS: dict[str, Callable[[Job], object]] = {
     "attempts": lambda job: job.attempts,
     "unique": lambda job: job.unique,
     "schedule": lambda job: jobs.schedule_of(job) or None,
+    "tags": lambda job: job.tags,
+    "parent": lambda job: job.parent_id,
     "created_at": lambda job: job.created_at,
     "run_at": lambda job: job.run_at,
     "started_at": lambda job: job.started_at,
@@ -91,6 +92,7 @@ def task() -> None:
     "--expires", type=span, metavar="SPAN", help="Fail it if it has not started this long after it is due."
 )
 @click.option("--unique", metavar="KEY", help="Add nothing while a job with this key is unfinished.")
+@click.option("--tag", "tags", multiple=True, metavar="TAG", help="May be repeated.")
 @click.option("--after", multiple=True, metavar="ID", help="Wait for this job to succeed.")
 @with_runtime(creates=True)
 def add(
@@ -98,7 +100,7 @@ def add(
 ) -> None:
     """Queue the task NAME and print its id. ARGS is JSON, or - to read it from standard input."""
     when = None if run_at is None else moment_at(runtime, run_at)
-    job = queue.add_task_to_queue(runtime, name, args, run_at=when, after=names_in(after) or None, **options)
+    job = queueing.queue_job(runtime, name, args, run_at=when, after=names_in(after) or None, **options)
     say(job.id)
     if job.duplicate:
         note("That job already holds the unique key, so nothing was added.")
@@ -106,6 +108,9 @@ def add(
 
 def _filters(function: Callable[..., Any]) -> Callable[..., Any]:
     for option in (
+        click.option("--parents-of", type=filled, metavar="ID", help="Only jobs that this one runs after."),
+        click.option("--children-of", type=filled, metavar="ID", help="Only children of this job's maps."),
+        click.option("--tag", type=filled, metavar="TAG", help="Only jobs with this tag."),
         click.option(
             "--group", "error", type=filled, metavar="KEY", help="Only this error, from `task failures`."
         ),
@@ -166,12 +171,6 @@ def failures(runtime: Runtime, name: str | None, out: Listing[Group]) -> None:
     out.print(groups.largest_first, "No jobs have failed.")
 
 
-def _job(runtime: Runtime, job_id: str) -> Job:
-    if (job := jobs.get_job(runtime, job_id)) is None:
-        raise JobNotFound(f"There is no job {job_id}")
-    return job
-
-
 @task.command()
 @click.argument("job_id", metavar="ID")
 @click.argument("name")
@@ -180,7 +179,9 @@ def _job(runtime: Runtime, job_id: str) -> Job:
 @with_runtime()
 def send(runtime: Runtime, job_id: str, name: str, value: object, version: str | None) -> None:
     """Send a job the message NAME, for its wait_for. VALUE is JSON, or - to read it from standard input."""
-    outcome, *caveats = actions.send(runtime, _job(runtime, job_id), name, value, version)
+    outcome, *caveats = messages.send(
+        runtime, jobs.require_job(runtime, job_id), name, value, _who(), version
+    )
     say(outcome)
     for caveat in caveats:
         note(caveat)
@@ -192,34 +193,68 @@ def send(runtime: Runtime, job_id: str, name: str, value: object, version: str |
 @table_or_json
 @with_runtime()
 def show(runtime: Runtime, job_id: str, reveal: bool, form: str) -> None:
-    """Show a job with its args, steps, attempts and traceback."""
-    job = _job(runtime, job_id)
+    """Show a job with its args, and each attempt with its steps, log and error."""
+    job, shown = jobs.require_job(runtime, job_id), (lambda value: value) if reveal else mask
     facts = {name: read(job) for name, read in _FIELDS.items()}
     facts |= {"args": job.args, "result": job.stored_result} if reveal else {}
     facts["blocked_by"] = [parent.id for parent in job.blocked_by]
     facts["waits_because"] = Reasons(runtime).of(job) or None
-    decisions = [
-        {"at": one.at, "decision": one.title, "note": mask_text(one.text)}
-        for one in timeline(runtime, job)
-        if one.kind == "decision"
-    ]
-    log = [line._asdict() | {"message": mask_text(line.message)} for line in job.logs]
-    steps = [{"name": name, "result": result if reveal else mask(result)} for name, result in job.steps]
-    attempts = [
-        {name: read(one) for name, read in ATTEMPT_FIELDS.items() if name not in ("id", "name")}
-        for one in job.history
-    ]
+    for name, relatives in ("parents", family.parents_of), ("children", family.children_of):
+        counts = family.tally(runtime, relatives(runtime, job), quick=False).counts
+        facts[name] = {one.state: one.number for one in counts} or None
+    entries = timeline(runtime, job, quick=False).entries
     if form == "json":
-        print_json({**facts, "steps": steps, "history": attempts, "decisions": decisions, "log": log})
+        print_json(facts | _past(job, entries, shown))
         return
     print_table(fact for fact in facts.items() if fact[1] not in (None, []))
-    tracebacks = [text for one in attempts if (text := one.pop("traceback"))]
-    for title, rows in (("Steps", steps), ("Attempts", attempts), ("Decisions", decisions), ("Log", log)):
-        if rows:
-            say(f"\n{title}", lines=True, bold=True)
-            print_table([list(row.values()) for row in rows], list(rows[0]), "  ")
-    if tracebacks:
-        say(f"\n{tracebacks[-1]}".rstrip(), lines=True)
+    say("\nTimeline", lines=True, bold=True)
+    for entry in entries:
+        _print_entry(entry, shown)
+    if tracebacks := [entry.traceback for entry in entries if entry.traceback]:
+        say(f"\n{mask_text(tracebacks[-1])}".rstrip(), lines=True)
+
+
+def _past(job: Job, entries: list[Entry], shown: Callable[[object], object]) -> dict[str, object]:
+    def plain(entry: Entry) -> dict[str, object]:
+        masked = entry._replace(text=mask_text(entry.text), value=shown(entry.value))
+        fields = masked._asdict() | {"parts": [plain(part) for part in entry.parts], "traceback": ""}
+        return {name: value for name, value in fields.items() if value not in ("", None, [])}
+
+    return {
+        "steps": [{"name": name, "result": shown(result)} for name, result in job.steps],
+        "history": [
+            {name: read(one) for name, read in ATTEMPT_FIELDS.items() if name not in ("id", "name")}
+            for one in job.history
+        ],
+        "decisions": [
+            {"at": one.at, "decision": one.title, "note": mask_text(one.text)}
+            for one in entries
+            if one.kind == "decision"
+        ],
+        "log": [line._asdict() | {"message": mask_text(line.message)} for line in job.logs],
+        "timeline": [plain(entry) for entry in entries],
+    }
+
+
+def _print_entry(entry: Entry, shown: Callable[[object], object], indent: str = "") -> None:
+    def line(at: object, *words: str) -> None:
+        say(f"  {as_text(at):20}  {indent}{'  '.join(filter(None, words))}")
+
+    if entry.kind != "attempt":
+        title = f"{entry.kind.capitalize()} {entry.title}" if entry.kind in ("step", "map") else entry.title
+        value = "" if entry.value is None else as_json(shown(entry.value))
+        line(
+            entry.at,
+            title,
+            mask_text(entry.text),
+            value and f"old args: {value}" if entry.kind == "decision" else value,
+        )
+        return
+    line(entry.at, entry.title, entry.outcome)
+    for part in entry.parts:
+        _print_entry(part, shown, "  ")
+    if entry.text:
+        line(entry.ended_at, f"  {entry.failed_in and f'In {entry.failed_in}: '}{mask_text(entry.text)}")
 
 
 def _act(
@@ -231,6 +266,7 @@ def _act(
     version: str | None,
     detail: object = None,
     yes: bool = True,
+    edited: list[object] | None = None,
     **where: Any,
 ) -> None:
     filtered = bool(states) or any(where.values())
@@ -238,14 +274,20 @@ def _act(
         raise click.UsageError("Give either job ids, or --all or a filter such as --state or --name.")
     if version is not None and len(ids) != 1:
         raise click.UsageError("--if-version goes with one job id.")
+    if edited:
+        if len(ids) != 1:
+            raise click.UsageError("--args goes with one job id.")
+        _retry_edited(runtime, jobs.require_job(runtime, ids[0]), edited[0], version)
+        return
     asked = actions.request(action, _who(), detail)
     versions, forecast = dict.fromkeys(ids, version), Forecast()
     # Listed first, so that a job that arrives or changes while the question is open is left alone.
     found = jobs.get_jobs(runtime, ids).values() if ids else _matching(runtime, action, states, where)
-    for job in found:
-        forecast.add([job], action, runtime.now())
+    remaining = iter(found)
+    while some := list(islice(remaining, actions.PER_WRITE)):
+        forecast.add(foresee(runtime, some, action).values(), action)
         if not ids:
-            versions[job.id] = jobs.version(job)
+            versions |= {job.id: jobs.version(job) for job in some}
     # A script must say --yes only where the action does more than its name says, or deletes unseen jobs.
     needs_yes = forecast.times_out or (action == "delete" and not ids)
     if versions and not yes and (needs_yes or (forecast.must_ask and sys.stdin.isatty())):
@@ -267,6 +309,15 @@ def _act(
         raise SystemExit(INTERRUPTED)
     if report.refused:
         raise SystemExit(FAILED)
+
+
+def _retry_edited(runtime: Runtime, job: Job, args: object, version: str | None) -> None:
+    report = editing.retry(runtime, job, args, _who(), version)
+    _print_report(report, 0)
+    if report.refused:
+        raise SystemExit(FAILED)
+    if not editing.can_check(job):
+        note(editing.UNCHECKED)
 
 
 def _matching(runtime: Runtime, action: str, states: tuple[str, ...], where: dict[str, Any]) -> Iterable[Job]:
@@ -331,7 +382,17 @@ def _add_action(action: str, summary: str, *extra: Callable[[Any], Any]) -> None
 
 
 _yes = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
-_add_action("retry", "Queue failed jobs again, with all their attempts.")
+_add_action(
+    "retry",
+    "Queue failed jobs again, with all their attempts.",
+    click.option(
+        "--args",
+        "edited",
+        type=lambda text: [json_value(text)],  # in a list, to tell null from no option
+        metavar="JSON",
+        help="All of one job's new args, or - to read them from standard input. A mask keeps its secret.",
+    ),
+)
 _add_action("run", "Make waiting jobs due now. That ends a sleep, and times out a wait.", _yes)
 _add_action("cancel", "Cancel jobs. A running one stops at its next progress or step call.", _yes)
 _add_action("delete", "Delete jobs with their history.", _yes)

@@ -2,23 +2,24 @@
 
 import json
 import re
-from datetime import timedelta
 from typing import NamedTuple
+from urllib.parse import quote_plus
 
 from flask import abort, g, redirect, render_template, request
 from flask.typing import ResponseReturnValue
 from werkzeug.wrappers import Response
 
-from pseudocron.admin import actions, jobs, operations
+from pseudocron.admin import actions, editing, family, jobs, messages, operations, queueing
 from pseudocron.admin.actions import Report
-from pseudocron.admin.effects import Forecast
+from pseudocron.admin.effects import Forecast, foresee
 from pseudocron.admin.failures import Groups
-from pseudocron.admin.jobs import Filter, Job, Page, version
+from pseudocron.admin.jobs import Filter, Job, Page
 from pseudocron.admin.reasons import Reasons
 from pseudocron.admin.timeline import timeline
 from pseudocron.dashboard import layout
 from pseudocron.model import lanes
 from pseudocron.model.errors import InvalidInput, JobNotFound, WrongState
+from pseudocron.model.record import SECOND, digest
 from pseudocron.monitor.display import mask_text
 from pseudocron.runtime import Runtime
 
@@ -26,7 +27,9 @@ PAGE_SIZE = 25
 SEARCH_TIME = 0.05  # seconds of searching per request; not a number of jobs, since stores differ in speed
 GROUPS = 100  # on one page of failures; each takes 30 characters of an address, and servers limit those
 GROUPED = 100_000  # failed jobs that one page counts, over as many requests as that takes
-RELATIVES = 20  # parents, and dependants, that a job's page lists
+DEPENDANTS = 20  # that a job's page lists
+ASKED_ATTEMPTS = 10  # older ones that a job's page shows in full, on request
+EDITABLE = 80_000  # bytes of args in a form, which leaves room under the limit for a request
 
 BULK_TIME = 0.5  # seconds of work to a request, so that the page can show progress
 
@@ -49,9 +52,11 @@ def gauge(job: Job) -> Gauge:
     return Gauge(fraction, f"{count} · {mask_text(message)}" if message else count)
 
 
-def stage(job: Job) -> str:
-    """A text that changes whenever a job's page must be loaded again, and not just get a new progress bar."""
-    return f"{version(job)}-{job.data.blockers}"
+def stage(job: Job, reason: str, now: int) -> str:
+    """A text that changes whenever a job's page must be read again."""
+    # Its relatives start and stop without a write to it, and "a minute ago" does not stay true.
+    period = 5 if job.data.blockers or job.data.awaits_children else 60
+    return digest(str(job.record.rev), reason, str(now // (period * SECOND)))[:16]
 
 
 def chosen_filter() -> Filter:
@@ -63,7 +68,8 @@ def chosen_filter() -> Filter:
     # Text that was copied from a shortened line ends in an ellipsis.
     text = text.removesuffix("…")
     states = (state,) if state else tuple(lanes.STATES)
-    return Filter(states, name, queue, text, error, request.args.get("schedule", ""))
+    exact = {field: request.args.get(field, "") for field in ("schedule", "tag", "children_of", "parents_of")}
+    return Filter(states, name, queue, text, error, **exact)
 
 
 def _ids_in(parameter: str) -> list[str]:
@@ -72,8 +78,8 @@ def _ids_in(parameter: str) -> list[str]:
 
 def _page(runtime: Runtime, where: Filter) -> Page:
     """A search that takes several requests carries the ids that it has found so far in `found`."""
-    # An id is found whichever tab it was pasted into, but not from inside another group or schedule.
-    if not (where.error or where.schedule) and (by_id := jobs.get_job(runtime, where.text or "")):
+    # An id is found whichever tab it was pasted into, but not from inside a group that lacks it.
+    if not where.is_group and (by_id := jobs.get_job(runtime, where.text or "")):
         return Page([by_id])
     ids = _ids_in("found")[: PAGE_SIZE - 1]
     stored = jobs.get_jobs(runtime, ids)
@@ -93,7 +99,7 @@ def _is_past_the_end(page: Page) -> bool:
 def index(runtime: Runtime) -> ResponseReturnValue:
     where = chosen_filter()
     page, counts, go_on = _page(runtime, where), {}, None
-    if _is_past_the_end(page) and not (where.text or where.error or where.schedule):
+    if _is_past_the_end(page) and not (where.text or where.is_group):
         return redirect(layout.here(cursor=None))
     if not where.reads_jobs:
         counts = operations.counts(runtime, layout.COUNT_CAP, name=where.name)
@@ -157,23 +163,26 @@ def _found(job: Job | None) -> Job:
 def show(runtime: Runtime, problem: str = "") -> str:
     """`problem` is what is wrong with the message that was typed."""
     job = _found(jobs.get_job(runtime, request.args.get("id", "")))
-    imminent = job.state == "waiting" and job.run_at < layout.now(runtime) + timedelta(minutes=5)
-    parents, parent_count = jobs.parents(runtime, job, RELATIVES)
-    dependants = jobs.dependants(runtime, job, RELATIVES + 1)
+    if "edit" in request.args and job.state in actions.STATES["retry"] and not g.read_only:
+        return _edit_form(job)
+    dependants, reason = jobs.dependants(runtime, job, DEPENDANTS + 1), Reasons(runtime).of(job)
+    children = family.tally(runtime, family.children_of(runtime, job))
+    jobs.load_args(runtime, children.listed)
     return render_template(
         "job.html",
         job=job,
-        live=imminent or job.state == "running",
-        stage=stage(job),
+        stage=stage(job, reason, runtime.now()),
         gauge=gauge(job),
-        reason=Reasons(runtime).of(job),
-        awaited=actions.awaited_message(job, runtime.now()),
+        reason=reason,
+        awaited=messages.awaited(job, runtime.now()),
         problem=problem,
         timeline=timeline(runtime, job),
-        parents=parents,
-        more_parents=parent_count - len(parents),
-        dependants=dependants[:RELATIVES],
-        more_dependants=len(dependants) > RELATIVES,
+        asked=request.args.getlist("attempt", type=int)[:ASKED_ATTEMPTS],
+        parent=jobs.get_jobs(runtime, [job.parent_id]).get(job.parent_id) if job.parent_id else None,
+        parents=family.tally(runtime, family.parents_of(runtime, job)),
+        children=children,
+        dependants=dependants[:DEPENDANTS],
+        more_dependants=len(dependants) > DEPENDANTS,
     )
 
 
@@ -181,7 +190,33 @@ def live(runtime: Runtime) -> dict[str, object]:
     job_id = request.args.get("id", "")
     job = _found(jobs.get_jobs(runtime, [job_id]).get(job_id))
     reason = Reasons(runtime).of(job) if job.state == "waiting" else ""
-    return {"stage": stage(job), "reason": reason, **gauge(job)._asdict()}
+    return {"stage": stage(job, reason, runtime.now())}
+
+
+def _edit_form(job: Job, typed: str | None = None, problem: str = "") -> str:
+    if typed is None and len(job.encoded_args) <= EDITABLE:
+        text = editing.editable(job)
+        typed = text if len(quote_plus(text)) + 3 * text.count("\n") <= EDITABLE else None  # sent as CR LF
+    return render_template(
+        "edit_job.html",
+        job=job,
+        typed=typed,
+        problem=problem,
+        unchecked="" if editing.can_check(job) else editing.UNCHECKED,
+        parameters=None if job.data.spread else queueing.parameters(job.name),
+    )
+
+
+def _edit(runtime: Runtime) -> ResponseReturnValue:
+    job, typed = _found(jobs.get_job(runtime, request.args.get("id", ""))), request.form.get("args", "")
+    try:
+        seen = request.form.get(f"version-{job.id}", "")
+        report = editing.retry(runtime, job, queueing.read_json(typed), g.who, seen)
+    except InvalidInput as error:
+        return _edit_form(job, typed, str(error).removesuffix(".")), 400
+    if report.refused and job.state in actions.STATES["retry"]:
+        return _edit_form(job, typed, report.reasons[0]), 409
+    return _report(runtime, report, layout.link("job", id=job.id))
 
 
 def change(runtime: Runtime) -> ResponseReturnValue:
@@ -190,6 +225,8 @@ def change(runtime: Runtime) -> ResponseReturnValue:
     action = form.get("matching") or form.get("action", "")
     if action == "send":
         return _send(runtime)
+    if action == "edit":
+        return _edit(runtime)
     if action not in actions.STATES:
         abort(400, "The form names no action that a job has.")
     if "matching" in form:
@@ -217,7 +254,8 @@ def _question(runtime: Runtime, action: str, ids: list[str]) -> str | None:
     """The page that asks first, unless the action is a plain one on one job."""
     found = jobs.get_jobs(runtime, ids)
     chosen = [found[job_id] for job_id in ids if job_id in found]
-    forecast, in_list = Forecast().add(chosen, action, runtime.now()), request.endpoint == "change-jobs"
+    forecast = Forecast().add(foresee(runtime, chosen, action).values(), action)
+    in_list = request.endpoint == "change-jobs"
     lacks_note = in_list and action in actions.TAKE_A_NOTE  # the list has no field for one
     if not (action == "delete" or len(ids) > 1 or forecast.must_ask or lacks_note):
         return None
@@ -237,8 +275,8 @@ def _send(runtime: Runtime) -> ResponseReturnValue:
     except (ValueError, RecursionError) as error:
         return show(runtime, f"This is not JSON: {error}. Strings need double quotes."), 400
     try:
-        sentences = actions.send(
-            runtime, job, form.get("message", ""), value, form.get(f"version-{job.id}", "")
+        sentences = messages.send(
+            runtime, job, form.get("message", ""), value, g.who, form.get(f"version-{job.id}", "")
         )
     except InvalidInput as error:
         return show(runtime, f"{error}."), 400
@@ -257,7 +295,7 @@ def _report(runtime: Runtime, report: Report, to: str | None, left: int = 0) -> 
 
 def _list_of(where: jobs.Filter) -> str:
     state = where.states[0] if len(where.states) == 1 else None
-    narrowed = {"name": where.name, "queue": where.queue, "error": where.error, "schedule": where.schedule}
+    narrowed = {name: value for name, value in where._asdict().items() if name not in ("states", "text")}
     return layout.link("jobs", state=state, q=where.text, **narrowed)
 
 

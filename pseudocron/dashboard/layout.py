@@ -28,7 +28,7 @@ _INVISIBLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u206
 COUNT_CAP = 10_000  # pages show "10,000+" for more, since counting takes time
 _MINUTE = timedelta(minutes=1)
 # Query parameters that belong to one showing of a list, so its links and forms must not pass them on.
-_PASSING = dict.fromkeys(["selected", "onward", "found", "searched"])
+_PASSING = dict.fromkeys(["selected", "onward", "found", "searched", "live"])
 
 
 def here(**changes: object) -> str:
@@ -115,6 +115,7 @@ def install(app: Flask, runtime: Runtime, gate: Access) -> None:
         "span": display.span_words,
         "relative": lambda moment: _roughly(moment, now(runtime)),
         "exact": lambda moment: f"{moment:%Y-%m-%d %H:%M:%S} UTC",
+        "clock": lambda moment: f"{moment:%H:%M:%S.%f}"[:-3],
         "text": _preview_text,
         "value": _preview_value,
     }

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
 from functools import partial
 from itertools import pairwise
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import msgspec
 
@@ -39,6 +39,13 @@ class Page(list[Job]):
     """Pass this to the same search for the next page. None after the last."""
     searched = 0
     """How many jobs were looked at to fill this page."""
+
+
+class Keys(NamedTuple):
+    """The keys of some jobs, oldest first. There may be too many to list them all for one page."""
+
+    total: int
+    between: Callable[[int, int], list[str]]  # from one place up to another
 
 
 def get_job(site: Site, job_id: str) -> Job | None:
@@ -83,6 +90,7 @@ def find_jobs(
     queue: str | None = None,
     unique: str | None = None,
     tag: str | None = None,
+    among: Keys | None = None,
     text: str = "",
     condition: Callable[[Job], bool] | None = None,
     limit: int = 100,
@@ -91,8 +99,9 @@ def find_jobs(
 ) -> Page:
     """Jobs by when they are due or, once ended, when they ended. With `unique` or `tag`, by their creation.
 
-    `text` is looked for in the id, name, unique key, args and error. With `effort`, the search stops after
-    reading about that many records, so a page can be short and still have a cursor.
+    `text` is looked for in the id, name, unique key, args and error. With `among`, only those jobs are read,
+    the last one first. With `effort`, the search stops after reading about that many records, so a page can
+    be short and still have a cursor.
     """
     has_text, hooks = _text_matcher(text) if text else None, _hooks(name or "")
 
@@ -110,9 +119,11 @@ def find_jobs(
     def read(source: Source) -> Page:
         return _page(site, source, matches, limit, after, effort, payloads=bool(text))
 
-    after = _position(cursor)
+    after = position(cursor)
     if by_id := not cursor and get_job(site, text):
         return Page([by_id] if matches(by_id) else [])
+    if among is not None:
+        return read(partial(_from_keys, site, among, bool(text)))
     if unique is not None:
         return read(partial(_from_index, site, indexes.unique_lane(unique), True))
     if tag:
@@ -135,11 +146,11 @@ def oldest_failures(site: Site, name: str | None, limit: int) -> list[Job]:
 
 
 def cursor_after(job: Job) -> str:
-    """Leads to the jobs that follow this one in a search that has no `unique` or `tag`."""
+    """Leads to the jobs that follow this one in a search that has no `unique`, `tag` or `among`."""
     return f"{job.record.at}-{job.record.key}"
 
 
-def _position(cursor: str | None) -> Position | None:
+def position(cursor: str | None) -> Position | None:
     if cursor is None:
         return None
     if not (match := isinstance(cursor, str) and _CURSOR.fullmatch(cursor)):
@@ -163,6 +174,15 @@ def _from_index(
     return [((entry.at, entry.key), found.get(key)) for entry, key in zip(entries, keys, strict=True)]
 
 
+def _from_keys(
+    site: Site, among: Keys, payloads: bool, size: int, after: Position | None
+) -> list[tuple[Position, Record | None]]:
+    stop = min(after[0], among.total) if after else among.total
+    keys = among.between(start := max(stop - size, 0), stop)
+    found = site.store.get(keys, payloads=payloads)
+    return [((place, key), found.get(key)) for place, key in enumerate(keys, start)][::-1]
+
+
 def _page(
     site: Site,
     source: Source,
@@ -176,12 +196,12 @@ def _page(
     page, read, size = Page(), 0, min(limit + 1, 1000)
     while True:
         records = source(size, after)
-        for position, stored in records:
+        for place, stored in records:
             if stored and matches(job := Job(site, stored)):
                 if len(page) == limit:
                     break
                 page.append(job)
-            after = position
+            after = place
             page.searched += 1
             read += 1 + (len(stored.payload) // 2000 if stored else 0)
         else:

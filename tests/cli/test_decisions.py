@@ -53,7 +53,9 @@ def test_a_revocation_and_decisions_survive_a_move_to_another_store(cli, local_c
     cli("copy-store", local_cron.runtime.settings.store, target)
     moved = PseudoCron(store=target, namespace=local_cron.runtime.settings.namespace).runtime
     assert [tokens.is_live(moved, tokens.read(moved, "monitor", one)) for one in (old, new)] == [False, True]
-    assert [entry.text for entry in tasks.timeline(moved, job) if entry.kind == "decision"] == ["checked"]
+    assert [entry.text for entry in tasks.timeline(moved, job).entries if entry.kind == "decision"] == [
+        "checked"
+    ]
 
 
 def test_show_has_the_log_and_meta(cli, local_cron):

@@ -276,3 +276,4 @@ def test_a_read_only_user_sees_no_controls(shop, monkeypatch):
         page = admin.open(path)
         assert {label for form in page.forms for label in form["buttons"]} <= {"", "Search", "Sign out"}, path
         assert not page.job_ids and 'name="note"' not in page.html and "Decide several" not in page.text
+        assert "Edit and retry" not in page.text

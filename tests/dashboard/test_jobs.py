@@ -104,7 +104,7 @@ def test_a_job_shows_its_steps_and_every_attempt(shop, admin):
     assert all(words in page.text for words in ('"invoice": 41', 'fetch {"rows": 7}', "8 of 8"))
     assert all(f"Attempt {n} Error" in page.text and f"on try {n}" in page.text for n in range(1, 9))
     assert page.text.count("most recent call last") == 5
-    assert admin.click("Show traceback").text.count("most recent call last") == 6
+    assert admin.click("Show it in full").text.count("most recent call last") == 6
 
 
 def test_a_waiting_job_says_why(shop, admin):
@@ -231,7 +231,7 @@ def test_a_job_links_to_its_parents_and_dependants(shop, admin):
     child = task(name="merge")(lambda: None).using(after=parent).enqueue()
     Harness(shop).drain()
     assert "Followed by merge Waiting" in admin.open(f"job?id={parent.id}").text
-    assert "Runs after fetch Failed" in admin.click("merge").text
+    assert "Runs after 1 failed List all 1 fetch Failed" in admin.click("merge").text
     assert child.id in admin.page.url
 
 

@@ -1,17 +1,24 @@
-// Every page works without this. It saves clicks, follows a running job, and shows times in the local zone.
+// Every page works without this. It saves clicks, follows an unfinished job, and shows times in the local zone.
 "use strict";
 
 const find = (selector) => document.querySelector(selector);
 const findAll = (selector) => [...document.querySelectorAll(selector)];
 const sleep = (milliseconds) => new Promise((done) => setTimeout(done, milliseconds));
 
-function showLocalTimes() {
+function showLocalTimes(root = document) {
   const day = { year: "numeric", month: "short", day: "numeric" };
   const clock = { hour: "2-digit", minute: "2-digit", timeZoneName: "short" };
   const exact = new Intl.DateTimeFormat(undefined, { ...day, ...clock, second: "2-digit" });
   const brief = new Intl.DateTimeFormat(undefined, { weekday: "short", ...clock });
-  for (const time of findAll("time[title]")) time.title = exact.format(new Date(time.dateTime));
-  for (const time of findAll("time[data-exact]")) time.textContent = exact.format(new Date(time.dateTime));
+  const fine = new Intl.DateTimeFormat(undefined, {
+    hour: "2-digit", minute: "2-digit", second: "2-digit", fractionalSecondDigits: 3,
+  });
+  for (const time of root.querySelectorAll("time")) {
+    const moment = new Date(time.dateTime);
+    if (time.title) time.title = exact.format(moment);
+    if ("exact" in time.dataset) time.textContent = exact.format(moment);
+    if ("clock" in time.dataset) time.textContent = fine.format(moment);
+  }
   for (const title of findAll("title[data-at]")) {
     title.textContent = `${brief.format(new Date(title.dataset.at))}: ${title.dataset.words}`;
   }
@@ -56,14 +63,21 @@ function keepSelection() {
   });
 }
 
-// A note is kept for the version of the job that it was typed for, until the tab is closed.
-function keepNotes() {
-  for (const note of findAll("[data-note]")) {
-    const key = `pseudocron-note-${note.dataset.note}`;
-    note.value ||= sessionStorage.getItem(key) ?? "";
-    note.addEventListener("input", () => sessionStorage.setItem(key, note.value));
-  }
+// A note is kept for the question or the wait that it was typed for, until the tab is closed.
+const noteKey = (note) => `pseudocron-note-${note.dataset.note}`;
+
+function restoreNotes() {
+  for (const note of findAll("[data-note]")) note.value ||= sessionStorage.getItem(noteKey(note)) ?? "";
 }
+
+function keepNotes() {
+  restoreNotes();
+  addEventListener("input", ({ target }) => {
+    if (target.dataset.note) sessionStorage.setItem(noteKey(target), target.value);
+  });
+}
+
+const parse = (text) => new DOMParser().parseFromString(text, "text/html");
 
 // Returns the reply, or else a reason in words and whether to try again.
 async function ask(address) {
@@ -81,7 +95,7 @@ async function ask(address) {
 async function goOnSearching() {
   for (let link; (link = find("[data-go-on]")); ) {
     const { text, problem } = await ask(link.href);
-    const results = text && new DOMParser().parseFromString(text, "text/html").querySelector("#results");
+    const results = text && parse(text).querySelector("#results");
     if (!results) {
       find("[data-searched]").textContent = `The search has stopped: ${problem ?? "the reply was not a list"}.`;
       return;
@@ -101,33 +115,68 @@ async function goOnSearching() {
   }
 }
 
-function showJob(job) {
-  const reason = find("[data-reason]");
-  reason.hidden = !job.reason;
-  reason.textContent = `${job.reason}.`;
-  const bar = find("progress");
-  if (!bar) return;
-  if (job.fraction === null) bar.removeAttribute("value");
-  else bar.value = job.fraction;
-  find("[data-words]").textContent = job.words;
+// A button goes by its action, so that one that has the focus never turns into another.
+const identity = (node) => `${node.nodeName} ${node.id || (node.nodeName === "BUTTON" && node.value)}`;
+
+// Make a node like a fresh one. What stays is not replaced, so it keeps its focus, text and scroll position.
+function update(node, fresh) {
+  if (node.nodeType !== Node.ELEMENT_NODE) {
+    if (node.nodeValue !== fresh.nodeValue) node.nodeValue = fresh.nodeValue;
+    return;
+  }
+  for (const name of new Set([...node.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    if (name === "open" || name === "checked" || value === node.getAttribute(name)) continue;
+    if (value === null) node.removeAttribute(name);
+    else node.setAttribute(name, value);
+  }
+  if (node.nodeName === "TEXTAREA") return;
+  const unused = {};
+  for (const child of node.childNodes) (unused[identity(child)] ??= []).push(child);
+  let next = node.firstChild;
+  const dropUpTo = (end) => {
+    while (next !== end) {
+      const dropped = next;
+      next = next.nextSibling;
+      dropped.remove();
+    }
+  };
+  for (const wanted of [...fresh.childNodes]) {
+    const kept = unused[identity(wanted)]?.shift();
+    if (kept) update(kept, wanted);
+    // Moving an element would take its focus, so what lies before it goes instead.
+    if (kept?.nodeType === Node.ELEMENT_NODE && kept.parentNode) dropUpTo(kept);
+    if (kept && kept === next) next = next.nextSibling;
+    else node.insertBefore(kept ?? wanted, next);
+  }
+  dropUpTo(null);
 }
 
-async function followJob({ live, stage }) {
+// Returns what `ask` does.
+async function refreshJob(job) {
+  const reply = await ask(job.dataset.live);
+  if (reply.problem || (reply.text.startsWith("{") && JSON.parse(reply.text).stage === job.dataset.stage)) return reply;
+  const inUse = findAll("[data-attempt]:has(details[open])").map((one) => `&attempt=${one.dataset.attempt}`);
+  const page = await ask(job.dataset.page + inUse.reverse().join(""));
+  if (page.problem) return page;
+  const fresh = parse(page.text).querySelector("#job");
+  if (!fresh) return { problem: "you are no longer signed in" }; // the app's own login page has answered
+  // A click that was meant for the old state must not land on a button of the new one.
+  if (fresh.dataset.version !== job.dataset.version) job.animate({ pointerEvents: ["none", "none"] }, 700);
+  showLocalTimes(fresh);
+  update(job, fresh);
+  restoreNotes();
+  return page;
+}
+
+async function followJob(job) {
   const warning = find("[data-not-live]");
-  for (await sleep(500); ; await sleep(1000)) {
+  for (await sleep(500); job.dataset.live; await sleep(1000)) {
     if (document.hidden) continue;
-    const { text, problem, again } = await ask(live);
+    const { problem, again } = await refreshJob(job);
     warning.hidden = !problem;
-    if (problem) {
-      warning.textContent = `This page is not being updated: ${problem}.${again ? " Trying again." : ""}`;
-      if (!again) return;
-    } else if (text.startsWith("{")) {
-      const job = JSON.parse(text);
-      if (job.stage !== stage) return location.reload();
-      showJob(job);
-    } else {
-      return location.reload(); // the app's own login page has answered
-    }
+    if (problem) warning.textContent = `This page is not being updated: ${problem}.${again ? " Trying again." : ""}`;
+    if (problem && !again) return;
   }
 }
 
@@ -136,7 +185,7 @@ submitOnce();
 showSelection();
 keepSelection();
 goOnSearching();
-if (find("[data-live]")) followJob(find("[data-live]").dataset);
+if (find("#job")) followJob(find("#job"));
 // Not after Back or Forward, which must not restart an action that the operator has stopped.
 if (performance.getEntriesByType("navigation")[0]?.type !== "back_forward") find("[data-continues]")?.submit();
 keepNotes();

@@ -7,7 +7,7 @@ from celery import VERSION, Celery
 from pseudocron.celery.backend import Backend
 from pseudocron.celery.control import Control
 from pseudocron.celery.discovery import Discovery
-from pseudocron.celery.errors import NotSupported
+from pseudocron.celery.errors import NotSupported, command
 from pseudocron.celery.transport import AMQP
 from pseudocron.model.errors import InvalidInput
 from pseudocron.site.registry import registry
@@ -49,5 +49,5 @@ def install(app: Any) -> None:
 def _refuse_command(*_: object, **__: object) -> NoReturn:
     raise NotSupported(
         "pseudocron runs this app's tasks and schedules, so it needs no Celery worker or beat. "
-        "For a process of their own, run `pseudocron worker`"
+        f"For a process of their own, run `{command()} worker`"
     )

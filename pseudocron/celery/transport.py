@@ -11,7 +11,7 @@ from kombu.exceptions import OperationalError
 from kombu.transport import virtual
 
 from pseudocron.celery import delivery
-from pseudocron.celery.errors import NotSupported
+from pseudocron.celery.errors import NotSupported, command
 from pseudocron.celery.messages import Outgoing
 from pseudocron.celery.publishing import publish
 from pseudocron.context import current_runtime
@@ -69,7 +69,7 @@ class Channel(virtual.Channel):
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise NotSupported(
             "Celery's queues are pseudocron's jobs, which cannot be consumed or purged as messages. "
-            "Use find_jobs, the dashboard or `pseudocron task`"
+            f"Use find_jobs, the dashboard or `{command()} task`"
         )
 
     basic_consume = basic_get = queue_purge = queue_delete = _refuse

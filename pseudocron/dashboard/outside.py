@@ -4,8 +4,10 @@ from base64 import b64encode
 from hashlib import sha256
 from pathlib import Path
 
-from flask import render_template
+from flask import current_app, render_template
 from werkzeug.wrappers import Response
+
+from pseudocron.context import EXTENSION
 
 _STYLE = (Path(__file__).with_name("templates") / "outside.css").read_text()
 STYLE_SOURCE = f"'sha256-{b64encode(sha256(_STYLE.encode()).digest()).decode()}'"  # for the security policy
@@ -21,6 +23,12 @@ def page(
 ) -> Response:
     """`link` is a label and an address."""
     html = render_template(
-        "outside.html", style=_STYLE, title=title, detail=detail, how_to_sign_in=how_to_sign_in, onward=link
+        "outside.html",
+        style=_STYLE,
+        title=title,
+        detail=detail,
+        how_to_sign_in=how_to_sign_in,
+        command=current_app.extensions[EXTENSION].command,
+        onward=link,
     )
     return Response(html, status, mimetype="text/html")

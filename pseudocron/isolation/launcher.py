@@ -33,7 +33,7 @@ from pseudocron.site.site import Site
 
 IDLE_SECONDS = 60.0
 _EXPLAIN_EVERY = 3600.0  # seconds; health forgets a reason after a day
-_INLINE = "Jobs run inside requests on this host. Give them to `pseudocron worker` on another"
+_INLINE = "Jobs run inside requests on this host. Give them to `{command} worker` on another"
 
 
 class _Child(NamedTuple):
@@ -130,7 +130,8 @@ class Launcher:
         if monotonic() <= self._explain_at or site.testing or site.clock:
             return
         if any(handler.policy.isolate for handler in list(registry.handlers.values())):
-            site.log.guard("leave advice for health", partial(self._explain, _INLINE))
+            reason = _INLINE.format(command=site.command)
+            site.log.guard("leave advice for health", partial(self._explain, reason))
 
     def _launch(self, pool: str, keys: list[str], queues: Collection[str] | None) -> None:
         site, role, token = self._site, self.role, secrets.token_hex(8)

@@ -163,8 +163,13 @@ def take_due(
     records = change.pick_first(names, limit, due, payloads=True)
     events = list(map(Schedule.of, records))
     schedule.load(change, events)
-    runs = [schedule.tick(change, event, into) for event in events]
-    return [(run, record) for run, record in zip(runs, records, strict=True) if run]
+    taken = []
+    for event, record in zip(events, records, strict=True):
+        if schedule.is_replaced(change, event):
+            schedule.delete(change, event)
+        elif run := schedule.tick(change, event, into):
+            taken.append((run, record))
+    return taken
 
 
 def put_back(change: Change, run: Record, record: Record) -> bool:

@@ -9,11 +9,12 @@ from pseudocron.jobs.transitions import Change
 from pseudocron.model import lanes
 from pseudocron.model.checks import nearest
 from pseudocron.model.errors import InvalidInput, WrongState
-from pseudocron.model.record import FOREVER, Record, digest
+from pseudocron.model.record import FOREVER, Record
 from pseudocron.recurrence.parsing import from_text
 from pseudocron.schedules import schedule
 from pseudocron.schedules.declared import DeclaredSchedules, as_declared
-from pseudocron.schedules.schedule import DECLARED, FOR_TASK, Schedule, ScheduleData, read_schedule
+from pseudocron.schedules.schedule import DECLARED, Schedule, ScheduleData, read_schedule
+from pseudocron.site.registry import registry
 from pseudocron.site.site import Site
 from pseudocron.stores.protocol import Position
 from pseudocron.stores.transaction import each_record
@@ -80,7 +81,8 @@ def search_for_tasks(
 
 def get_for_tasks(site: Site, keys: Iterable[tuple[str, str]]) -> list[Record]:
     """The schedules that exist with these hooks and keys."""
-    return list(site.store.get([_record_key(hook, key) for hook, key in keys]).values())
+    places = [place for hook, key in keys for place in schedule.keys_for_task(hook, key)]
+    return list(site.store.get(places).values())
 
 
 def with_schedule(
@@ -158,21 +160,12 @@ def delete(declared: DeclaredSchedules, key: str) -> None:
     with_schedule(declared, key, work)
 
 
-def _record_key(hook: str, key: str) -> str:
-    return FOR_TASK + digest(hook, key)
-
-
 def put_for_task(site: Site, hook: str, key: str, rule: str, args: str) -> Schedule:
     """Create the schedule, or replace the one with this key. Its due time moves only if `rule` is new."""
-    record_key, recurrence = _record_key(hook, key), from_text(rule)
+    recurrence = from_text(rule)
 
     def work(change: Change) -> Schedule:
-        record = change.get(record_key)
-        found = (
-            Schedule.of(record)
-            if record
-            else Schedule(record_key, 0, ScheduleData(hook, "", "", 0, 0), "", None)
-        )
+        found = _under_own_name(change, registry.own_hook(hook), key)
         data = found.data
         if (data.rule, data.args) == (rule, args):
             return found
@@ -189,10 +182,27 @@ def put_for_task(site: Site, hook: str, key: str, rule: str, args: str) -> Sched
     return change_for_app(site, work)
 
 
+def _under_own_name(change: Change, hook: str, key: str) -> Schedule:
+    """The task's schedule with this key, or a blank one. One under an alias is moved, with its runs."""
+    own_key = schedule.keys_for_task(hook, key)[0]
+    if not (stored := schedule.find_for_task(change, hook, key)):
+        return Schedule(own_key, 0, ScheduleData(hook, "", "", 0, 0), "", None)
+    latest, *replaced = stored
+    for one in replaced:
+        schedule.delete(change, one)
+    if latest.key != own_key:
+        schedule.remove(change, latest)
+        latest.key, latest.data.hook = own_key, hook
+        schedule.inherit(change, latest, [latest])
+        schedule.save(change, latest)
+    return latest
+
+
 def delete_for_task(site: Site, hook: str, key: str) -> bool:
     def work(change: Change) -> bool:
-        if record := change.get(_record_key(hook, key)):
-            schedule.delete(change, Schedule.of(record))
-        return record is not None
+        stored = schedule.find_for_task(change, hook, key)
+        for one in stored:
+            schedule.delete(change, one)
+        return bool(stored)
 
     return change_for_app(site, work)

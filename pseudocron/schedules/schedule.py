@@ -9,7 +9,7 @@ from pseudocron.jobs.transitions import Change, amend, move
 from pseudocron.model import lanes
 from pseudocron.model.errors import WrongState
 from pseudocron.model.job import NO_RETRY, TASK_PREFIX, JobData
-from pseudocron.model.record import FOREVER, Body, Record, reader, to_body
+from pseudocron.model.record import FOREVER, Body, Record, digest, reader, to_body
 from pseudocron.recurrence import Recurrence, from_interval
 from pseudocron.recurrence.parsing import from_text
 from pseudocron.site.registry import registry
@@ -70,7 +70,7 @@ class Schedule:
     @property
     def name(self) -> str:
         if self.data.key:
-            return f"{self.data.hook.removeprefix(TASK_PREFIX)}:{self.data.key}"
+            return name_for_task(self.data.hook, self.data.key)
         return self.key.removeprefix(DECLARED) if self.declared else self.data.hook
 
     @property
@@ -87,9 +87,34 @@ class Schedule:
         return (self.recurrence and self.recurrence.next_after(after, self.data.anchor)) or FOREVER
 
 
+def name_for_task(hook: str, key: str) -> str:
+    return f"{registry.own_hook(hook).removeprefix(TASK_PREFIX)}:{key}"
+
+
+def keys_for_task(hook: str, key: str) -> list[str]:
+    """Where a task's schedule may be stored: under the task's name, and then under each alias."""
+    return [FOR_TASK + digest(one, key) for one in registry.hooks_of(hook)]
+
+
+def find_for_task(change: Change, hook: str, key: str) -> list[Schedule]:
+    """The latest first. There are several only if code that lacks the alias has stored one."""
+    change.load(keys := keys_for_task(hook, key))
+    found = [Schedule.of(record) for record in map(change.get, keys) if record]
+    return sorted(found, key=lambda one: -one.data.anchor)
+
+
+def is_replaced(change: Change, schedule: Schedule) -> bool:
+    """Whether a later schedule has its key, under another name of its task."""
+    data = schedule.data
+    if not data.rule or len(registry.hooks_of(data.hook)) == 1:
+        return False
+    return any(latest.key != schedule.key for latest in find_for_task(change, data.hook, data.key)[:1])
+
+
 def load(change: Change, schedules: list[Schedule]) -> None:
     """Read in one call what changing these schedules needs."""
     keys = [key for one in schedules for key in one.runs]
+    keys += [key for one in schedules if one.data.rule for key in keys_for_task(one.data.hook, one.data.key)]
     change.load(keys + [INDEX + one.key for one in schedules if one.data.index])
 
 
@@ -136,7 +161,7 @@ def stop_runs(change: Change, schedule: Schedule, why: str) -> None:
 
 
 def inherit(change: Change, new: Schedule, old: Sequence[Schedule]) -> None:
-    """Hand the runs of events to the one that replaces them, which may have another key."""
+    """Hand the runs of schedules to the one that replaces them, which may have another key."""
     new.data.previous, new.data.unknown = old[0].data.previous, old[0].data.unknown
     runs = dict.fromkeys(key for one in old for key in one.runs)
     new.data.requeued = tuple(runs)
@@ -231,7 +256,8 @@ def _make_way(change: Change, schedule: Schedule, new: JobData, *, is_tick: bool
     # A person has retried or approved it, so a tick never cancels it.
     if not old.next_tick:
         return record.lane.startswith(lanes.DELAYED) and record.at > change.now
-    if state == "waiting" and (old.hook, old.queue) != (new.hook, new.queue):
+    is_moved = registry.own_hook(old.hook) != registry.own_hook(new.hook) or old.queue != new.queue
+    if state == "waiting" and is_moved:
         # A deploy has changed its hook or queue, so no runner may be left that takes the old run.
         _end(change, "cancel", record, old, _REPLACED)
         return True

@@ -11,6 +11,7 @@ from pseudocron.model import lanes
 from pseudocron.model.checks import to_datetime
 from pseudocron.model.errors import WrongState
 from pseudocron.model.job import TASK_PREFIX
+from pseudocron.monitor.reading import name_of
 from pseudocron.runner.stats import Point as Point
 from pseudocron.runner.stats import series as series
 from pseudocron.runtime import Runtime
@@ -59,6 +60,11 @@ class Pause(NamedTuple):
     kind: str  # "hook", "queue" or "schedule"
     name: str  # a task goes by its short name
 
+    @classmethod
+    def of(cls, kind: str, name: str) -> "Pause":
+        """A task has one pause, whether it is given by its name, its hook or an alias."""
+        return cls(kind, name_of(TASK_PREFIX + name.removeprefix(TASK_PREFIX)) if kind == "hook" else name)
+
 
 class Reach(NamedTuple):
     """What the pause of a hook holds back. A task and a hook of the same name are paused together."""
@@ -73,11 +79,11 @@ class Reach(NamedTuple):
 def paused(runtime: Runtime) -> dict[Pause, str]:
     """The paused hooks and queues, each with a version that differs from one pause of it to the next."""
     found = sorted(runtime.store.lanes(lanes.PAUSED).items())
-    return {Pause(*lanes.parts(lanes.PAUSED, lane)): str(since) for lane, since in found}
+    return {Pause.of(*lanes.parts(lanes.PAUSED, lane)): str(since) for lane, since in found}
 
 
 def reach(runtime: Runtime, name: str, cap: int) -> Reach:
-    hooks = name, TASK_PREFIX + name
+    hooks = name, *registry.hooks_of(TASK_PREFIX + name)
     definitions = runtime.schedules.definitions
     return Reach(
         TASK_PREFIX + name in registry.handlers,
@@ -95,8 +101,7 @@ def pause(runtime: Runtime, kind: str, name: str) -> bool:
 
 def resume(runtime: Runtime, kind: str, name: str, version: str | None = None) -> bool:
     """False if it was not paused. Raises if the pause is not the one of this `version`."""
-    subject = Pause(kind, name.removeprefix(TASK_PREFIX) if kind == "hook" else name)
-    present = paused(runtime).get(subject)
+    present = paused(runtime).get(Pause.of(kind, name))
     if present and version not in (None, present):
         raise WrongState(f"{name} was resumed and paused again since you looked, so it stays paused")
     return jobs.resume(runtime, queue=name) if kind == "queue" else jobs.resume(runtime, name)

@@ -4,17 +4,28 @@ from collections import Counter
 from functools import cache
 
 from pseudocron.admin.jobs import current_wait
+from pseudocron.admin.limit_reasons import LimitReasons
 from pseudocron.jobs.job import Job
 from pseudocron.jobs.snapshot import LeaseData
 from pseudocron.model import lanes
-from pseudocron.model.job import TASK_PREFIX
-from pseudocron.model.record import FOREVER, SECOND
+from pseudocron.model.job import Wait
+from pseudocron.model.record import SECOND
 from pseudocron.monitor.display import plural
-from pseudocron.monitor.reading import Reading
+from pseudocron.monitor.reading import Reading, name_of
 from pseudocron.runtime import Runtime
 from pseudocron.site.registry import registry
 
 _PICK_UP_TIME = 5 * SECOND  # a runner that can take a job has done so by then
+
+
+def _wait_words(job: Job, wait: Wait) -> str:
+    if wait.children and (children := job.data.children):
+        total = children.latest.count
+        noun = "child" if total == 1 else "children"
+        return f"Waits for {min(children.unended, total):,} of {total:,} {noun}: {wait.name}"
+    if len(wait.messages) > 1:
+        return f"Waits for any of the messages {', '.join(wait.messages)}"
+    return f"Waits for the message {wait.messages[0]}" if wait.messages else f"Sleeps: {wait.name}"
 
 
 class Reasons:
@@ -24,6 +35,7 @@ class Reasons:
         self._settings = runtime.settings
         self._reading = reading = Reading(runtime)
         self._taken_lately = cache(lambda hook: bool(reading.taken_lately([hook])))
+        self._limits = LimitReasons(reading)
         self._held = cache(lambda: Counter(job.record.lane for job in reading.running_jobs))
 
     def of(self, job: Job) -> str:
@@ -33,17 +45,17 @@ class Reasons:
         if job.data.blockers:
             verb = "succeed" if job.data.run_if == "done" else "end"
             return f"Waits for {plural(job.data.blockers, 'other job')} to {verb}"
-        if wait := current_wait(job, self._reading.now):
-            return f"Sleeps: {wait.name}" if wait.kind == "sleep" else f"Waits for the message {wait.name}"
+        if job.data.wait and current_wait(job, self._reading.now):
+            return _wait_words(job, job.data.wait)
         if job.record.at == job.data.request_until > self._reading.now:
             return "Waits for the request that queued it to end"
-        return self._paused(job) or self._unserved(job) or self._limited(job) or self._no_thread(job)
+        return self._paused(job) or self._unserved(job) or self._limits.of(job) or self._in_line(job)
 
     def _paused(self, job: Job) -> str:
-        paused, name = self._reading.snapshot.paused, job.hook.removeprefix(TASK_PREFIX)
-        if ("hook", name) in paused:
-            return f"The task {name} is paused"
-        return f"The queue {job.queue} is paused" if ("queue", job.queue) in paused else ""
+        snapshot = self._reading.snapshot
+        if snapshot.is_task_paused(job.hook):
+            return f"The task {name_of(job.hook)} is paused"
+        return f"The queue {job.queue} is paused" if ("queue", job.queue) in snapshot.paused else ""
 
     def _unserved(self, job: Job) -> str:
         if job.hook not in registry.handlers and not self._taken_lately(job.hook):
@@ -53,15 +65,11 @@ class Reasons:
             return f"No process serves the queue {job.queue}"
         return ""
 
-    def _limited(self, job: Job) -> str:
-        if job.record.lane.startswith(lanes.BLOCKED):
-            return "Waits for its turn under the limit for its key"
-        opens = self._reading.snapshot.opens_at(job.hook)
-        if opens <= max(self._reading.now, job.record.at):
-            return ""
-        if opens < FOREVER:
-            return "Held back by its task's rate limit"
-        return "Held back by its task's concurrency limit" if job.record.at <= self._reading.now else ""
+    def _in_line(self, job: Job) -> str:
+        why = self._no_thread(job)
+        if not lanes.is_fair_line(job.record.lane):
+            return why
+        return ". ".join(filter(None, ["Waits for its fair key's turn", why]))
 
     def _no_thread(self, job: Job) -> str:
         waited = self._reading.now - max(job.record.at, job.data.created)

@@ -127,7 +127,7 @@ def _is_named(data: ScheduleData, query: _Query) -> bool:
 
 
 def _name_for_task(data: ScheduleData) -> str:
-    return f"{data.hook.removeprefix(TASK_PREFIX)}:{data.key}".casefold()
+    return schedule.name_for_task(data.hook, data.key).casefold()
 
 
 def _declared(runtime: Runtime, query: _Query) -> _Found:
@@ -144,8 +144,8 @@ def _events(runtime: Runtime, query: _Query) -> _Found:
     hooks = {lane: describe(lane).hook for lane in runtime.store.lanes(lanes.EVENTS)}
     names = [lane for lane, hook in hooks.items() if query.needle in hook.casefold()]
     if query.paused:
-        pauses = Snapshot(runtime).paused
-        names = [lane for lane in names if ("hook", hooks[lane].removeprefix(TASK_PREFIX)) in pauses]
+        snapshot = Snapshot(runtime)
+        names = [lane for lane in names if snapshot.is_task_paused(hooks[lane])]
     return _in_lanes(runtime, names, query.end)
 
 
@@ -164,7 +164,7 @@ def _of_tasks(
     def by_key(keys: list[tuple[str, str]]) -> list[Record]:
         return [one for one in operations.get_for_tasks(runtime, keys) if wanted(read_schedule(one.body))]
 
-    starts = {hook: f"{hook.removeprefix(TASK_PREFIX)}:" for hook in hooks.values()}
+    starts = {hook: schedule.name_for_task(hook, "") for hook in hooks.values()}
     keys = [
         (hook, query.text[len(start) :]) for hook, start in starts.items() if query.text.startswith(start)
     ]
@@ -197,8 +197,9 @@ def unstored(runtime: Runtime, now: int) -> list[Item]:
 
 
 def _pauses_over(hook: str, pauses: Collection[tuple[str, str]]) -> list[Pause]:
-    subjects = Pause("hook", hook.removeprefix(TASK_PREFIX)), Pause("queue", registry.policy(hook).queue)
-    return [subject for subject in subjects if subject in pauses]
+    subjects = Pause.of("hook", hook), Pause("queue", registry.policy(hook).queue)
+    paused = {Pause.of(*one) for one in pauses}
+    return [subject for subject in subjects if subject in paused]
 
 
 def _item(
@@ -213,7 +214,7 @@ def _item(
         ref=one.key,
         kind="schedule" if one.declared else "task schedule" if data.rule else "event",
         name=one.name,
-        hook=data.hook,
+        hook=registry.own_hook(data.hook),
         args=[] if one.declared else decode(one.payload),
         words=data.words,
         recurrence=data.recurrence or None,

@@ -1,16 +1,17 @@
 """Each task or hook with its counts of jobs, its statistics and its limits."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from pseudocron.admin import operations
 from pseudocron.model import lanes
 from pseudocron.model.job import TASK_PREFIX
+from pseudocron.model.limit import SHARED
 from pseudocron.model.policy import UNLIMITED, Policy
 from pseudocron.model.record import SECOND
 from pseudocron.monitor.display import span_words
-from pseudocron.monitor.reading import Reading
+from pseudocron.monitor.reading import Reading, by_task, name_of
 from pseudocron.runner import stats
 from pseudocron.runtime import Runtime
 from pseudocron.site.registry import registry
@@ -31,6 +32,7 @@ _Lanes = dict[str, dict[str, dict[str, int]]]  # by hook and state: each lane, a
 
 class TaskSummary(NamedTuple):
     name: str
+    aliases: list[str]
     handled: bool  # by this process
     is_task: bool  # and not a hook, whose jobs come from events and schedules
     queue: str
@@ -46,7 +48,7 @@ class TaskSummary(NamedTuple):
 
 
 def names() -> set[str]:
-    """The tasks and hooks that this process handles."""
+    """The tasks, aliases and hooks that this process handles."""
     return {hook.removeprefix(TASK_PREFIX) for hook in list(registry.handlers)}
 
 
@@ -57,34 +59,35 @@ def paused_queue(runtime: Runtime, name: str) -> str | None:
 
 
 def list_tasks(
-    runtime: Runtime, text: str, limit: int, offset: int, sort: str = "name"
+    reading: Reading, text: str, limit: int, offset: int, sort: str = "name"
 ) -> tuple[list[TaskSummary], int]:
     """A page of those that are handled here or have unfinished jobs, and how many there are.
 
+    `text` is looked for in their names, their aliases and the names of their limits.
     `sort` is one of `SORTS`. A figure puts the largest first.
     """
-    store = runtime.store
+    runtime, store = reading.runtime, reading.runtime.store
     stored: _Lanes = defaultdict(lambda: defaultdict(dict))
     for state in _COUNTED:
         for prefix in lanes.STATES[state]:
             for lane, at in store.lanes(prefix).items():
-                stored[lanes.parts(prefix, lane)[0]][state][lane] = at
-    reading = Reading(runtime)
-    running = Counter(job.hook for job in reading.running_jobs)
-    named = sorted((hook.removeprefix(TASK_PREFIX), hook) for hook in {*registry.handlers, *stored, *running})
-    named = [(name, hook) for name, hook in named if text.lower() in name.lower()]
+                stored[registry.own_hook(lanes.parts(prefix, lane)[0])][state][lane] = at
+    running = Counter(registry.own_hook(job.hook) for job in reading.running_jobs)
+    hooks = {*map(registry.own_hook, list(registry.handlers)), *stored, *running}
+    named = sorted((name_of(hook), hook) for hook in hooks if not text or _has_text(hook, text))
     if sort != "name":
         figures = _figures(runtime, sort, [hook for _, hook in named], stored)
         named.sort(key=lambda one: -figures.get(one[1], -1))
     shown, paused = named[offset : offset + limit], operations.paused(runtime)
-    totals, found = stats.totals_of(runtime, [hook for _, hook in shown]), []
+    totals, found = _totals(runtime, [hook for _, hook in shown]), []
     for name, hook in shown:
         policy, duration = registry.policy(hook), totals[hook].duration
-        counts = {state: store.count(list(held), COUNT_CAP) for state, held in stored[hook].items()}
+        counts = {state: _count(runtime, held) for state, held in stored[hook].items()}
         handled = hook in registry.handlers
         found.append(
             TaskSummary(
                 name=name,
+                aliases=list(policy.aliases),
                 handled=handled,
                 is_task=hook.startswith(TASK_PREFIX),
                 queue=policy.queue,
@@ -95,24 +98,37 @@ def list_tasks(
                 failure_rate=totals[hook].failure_rate,
                 mean_duration=duration.mean(),
                 usual_duration=duration.bound_of(0.95),
-                pause=paused.get(operations.Pause("hook", name)),
+                pause=paused.get(operations.Pause.of("hook", name)),
                 queue_paused=operations.Pause("queue", policy.queue) in paused,
             )
         )
     return found, len(named)
 
 
+def _count(runtime: Runtime, names: Collection[str]) -> int:
+    """There may be a lane for each of many keys, and each has a job."""
+    return COUNT_CAP if len(names) >= COUNT_CAP else runtime.store.count(list(names), COUNT_CAP)
+
+
+def _has_text(hook: str, text: str) -> bool:
+    policy = registry.policy(hook)
+    names = name_of(hook), *policy.aliases, *(limit.name for limit in policy.limits)
+    return any(text.lower() in name.lower() for name in names)
+
+
+def _totals(runtime: Runtime, hooks: list[str]) -> dict[str, stats.Totals]:
+    return by_task(stats.totals_of(runtime, [one for hook in hooks for one in registry.hooks_of(hook)]))
+
+
 def _figures(runtime: Runtime, sort: str, hooks: list[str], stored: _Lanes) -> dict[str, float]:
     """What to sort by, for those of the hooks that have it."""
     if figure := _FIGURES.get(sort):
-        found = {hook: figure(totals) for hook, totals in stats.totals_of(runtime, hooks).items()}
+        found = {hook: figure(totals) for hook, totals in _totals(runtime, hooks).items()}
         return {hook: value for hook, value in found.items() if value is not None}
     held = {hook: stored[hook][sort] for hook in hooks if sort in stored.get(hook, ())}
     # Each count is a query, so only the tasks with the oldest jobs get one. The others follow those.
     oldest = sorted(held, key=lambda hook: min(held[hook].values()))[:_MOST_RANKED]
-    return dict.fromkeys(held, 0) | {
-        hook: runtime.store.count(list(held[hook]), COUNT_CAP) for hook in oldest
-    }
+    return dict.fromkeys(held, 0) | {hook: _count(runtime, held[hook]) for hook in oldest}
 
 
 def _runs_in(reading: Reading, hook: str, policy: Policy) -> str:
@@ -133,6 +149,9 @@ def _limits(policy: Policy) -> list[str]:
     if policy.rate:
         each = " for each key" if policy.rate_key else ""
         found.append(f"{policy.rate[0]:,} in {span_words(policy.rate[1] / SECOND)}{each}")
+    found += [f"under the limit {limit.name}" for limit in policy.limits if limit.owner.startswith(SHARED)]
+    if policy.fair_key:
+        found.append("keys take turns")
     if policy.max_attempts == UNLIMITED:
         found.append("retries for ever")
     else:

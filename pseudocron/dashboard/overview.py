@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 from flask import render_template, request
 
-from pseudocron.admin import operations
+from pseudocron.admin import limits, operations
 from pseudocron.admin.operations import Point, series
 from pseudocron.dashboard import layout
 from pseudocron.monitor import health
 from pseudocron.monitor.display import duration_words
+from pseudocron.monitor.reading import Reading
 from pseudocron.runtime import Runtime
+
+_MOST_LIMITS = 10
 
 
 class Window(NamedTuple):
@@ -76,6 +79,7 @@ def _charts(runtime: Runtime, window: Window) -> list[Chart]:
 
 def show(runtime: Runtime) -> str:
     window = WINDOWS.get(request.args.get("span", ""), WINDOWS["hour"])
+    found = limits.list_limits(Reading(runtime))
     return render_template(
         "overview.html",
         counts=operations.counts(runtime, layout.COUNT_CAP),
@@ -83,6 +87,8 @@ def show(runtime: Runtime) -> str:
         windows=WINDOWS,
         window=window,
         charts=_charts(runtime, window),
+        limits=found[:_MOST_LIMITS],
+        more_limits=len(found[_MOST_LIMITS:]),
         runners=operations.runners(runtime),
         pauses=operations.paused(runtime),
     )

@@ -34,9 +34,7 @@ def index(runtime: Runtime) -> ResponseReturnValue:
         start=start,
         size=PAGE_SIZE,
         reason=Reasons(runtime).of,
-        pause_version=lambda item: paused.get(
-            operations.Pause("hook", item.hook.removeprefix(TASK_PREFIX)), ""
-        ),
+        pause_version=lambda item: paused.get(operations.Pause.of("hook", item.hook), ""),
     )
 
 

@@ -5,11 +5,12 @@ import secrets
 from flask import abort, g, render_template, request
 from flask.typing import ResponseReturnValue
 
-from pseudocron.admin import operations, queueing, tasks
+from pseudocron.admin import limits, operations, queueing, tasks
 from pseudocron.admin.reasons import Reasons
 from pseudocron.dashboard import layout
 from pseudocron.model.errors import InvalidInput, WrongState
 from pseudocron.monitor.display import as_json, duration_words
+from pseudocron.monitor.reading import Reading
 from pseudocron.runtime import Runtime
 
 PAGE_SIZE = 25
@@ -20,10 +21,12 @@ def index(runtime: Runtime) -> str:
         return _queue_form(name, secrets.token_hex(16))
     text, start = request.args.get("q", "").strip(), layout.start()
     sort = request.args["sort"] if request.args.get("sort") in tasks.SORTS else "name"
-    found, total = tasks.list_tasks(runtime, text, PAGE_SIZE, start, sort)
+    reading = Reading(runtime)
+    found, total = tasks.list_tasks(reading, text, PAGE_SIZE, start, sort)
     return render_template(
         "tasks.html",
         tasks=found,
+        limits=limits.list_limits(reading, {task.name for task in found}),
         total=total,
         q=text,
         start=start,

@@ -97,6 +97,10 @@ def time_words(moment: datetime, now: datetime) -> str:
     return f"in {span_words(seconds)}" if seconds > 0 else f"{span_words(-seconds)} ago"
 
 
+def exact_time(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%d %H:%M:%S} UTC"
+
+
 def for_terminal(text: str, *, lines: bool = False) -> str:
     """The text with its control characters spelled out. With `lines`, line breaks stay."""
     if text.isprintable():

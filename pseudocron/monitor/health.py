@@ -12,7 +12,7 @@ from pseudocron.model.errors import StoreError, StoreMissing
 from pseudocron.model.job import TASK_PREFIX
 from pseudocron.monitor import backlog, notes
 from pseudocron.monitor.display import link
-from pseudocron.monitor.reading import COUNT_LIMIT, PATIENCE, Finding, Reading, count, listing, span
+from pseudocron.monitor.reading import COUNT_LIMIT, PATIENCE, Finding, Reading, count, listing, name_of, span
 from pseudocron.runtime import Runtime
 from pseudocron.stores.protocol import OlderFormat
 
@@ -62,12 +62,12 @@ class Health(NamedTuple):
         return "Everything is working."
 
 
-def check(runtime: Runtime) -> Health:
-    """Run every check. Never raises, and only reads."""
+def check(runtime: Runtime, *more: Callable[[Reading], Iterator[Finding]]) -> Health:
+    """Run every check, and then `more`. Never raises, and only reads."""
     findings: list[Finding] = []
     try:
         reading = Reading(runtime)
-        for one in _CHECKS:
+        for one in *_CHECKS, *more:
             findings += one(reading)
     except StoreMissing:
         advice = "It is made at the site's first visit or job. If there has been one, check `store`."
@@ -219,7 +219,7 @@ def _running_or_next(reading: Reading) -> list[Job]:
     """
     store = reading.runtime.store
     hooks = {lanes.parts(lanes.ATTEMPTS, lane)[0] for lane in store.lanes(lanes.ATTEMPTS)}
-    of_jobs = [lane for lane in reading.snapshot.waiting if not lane.startswith(lanes.SCHEDULED)]
+    of_jobs = [lane for lane in reading.snapshot.waiting if lane.startswith((lanes.READY, lanes.DELAYED))]
     heads = store.heads([lane for lane in of_jobs if lanes.waiting(lane).hook in hooks], _NEXT_IN_A_LANE)
     return [*reading.running_jobs, *(Job(reading.runtime, record) for record in heads)]
 
@@ -228,7 +228,7 @@ def _in_state(reading: Reading, prefix: str) -> str:
     """Such as "2 jobs (a, b)", or nothing."""
     names = list(reading.runtime.store.lanes(prefix))
     jobs = reading.runtime.store.count(names, COUNT_LIMIT)
-    hooks = (lanes.parts(prefix, name)[0].removeprefix(TASK_PREFIX) for name in names)
+    hooks = (name_of(lanes.parts(prefix, name)[0]) for name in names)
     return f"{count(jobs, 'job')} ({listing(hooks)})" if jobs else ""
 
 
@@ -262,7 +262,10 @@ def _orphans(reading: Reading) -> Iterator[Finding]:
 
 
 def _pauses(reading: Reading) -> Iterator[Finding]:
-    paused = [f"the {kind} {name}" for kind, name in sorted(reading.snapshot.paused)]
+    paused = [
+        f"the {kind} {name_of(TASK_PREFIX + name) if kind == 'hook' else name}"
+        for kind, name in sorted(reading.snapshot.paused)
+    ]
     paused += [f"the schedule {one.name}" for one in reading.schedules if one.paused]
     if paused:
         advice = f"When it is time, use `{reading.command} resume` or the dashboard."

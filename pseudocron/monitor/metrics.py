@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from pseudocron.jobs.search import count_jobs
 from pseudocron.model import lanes
 from pseudocron.model.record import SECOND
-from pseudocron.monitor.reading import Reading
+from pseudocron.monitor.reading import Reading, by_task
 from pseudocron.runner import stats
 from pseudocron.runtime import Runtime
 from pseudocron.site.registry import registry
@@ -30,8 +30,8 @@ class _Figures(Collector):
         self._runtime = runtime
 
     def collect(self) -> Iterator[Metric]:
-        yield from _queues(Reading(self._runtime))
-        yield from _attempts(stats.totals(self._runtime))
+        yield from _queues(Reading(self._runtime, every_key=True))
+        yield from _attempts(by_task(stats.totals(self._runtime)))
 
 
 def _queues(reading: Reading) -> Iterator[Metric]:
@@ -44,7 +44,7 @@ def _queues(reading: Reading) -> Iterator[Metric]:
     # An empty queue still has a series, so that graphs and alerts see 0 and not a gap.
     known = {"default", *(handler.policy.queue for handler in list(registry.handlers.values()))}
     queues = defaultdict[str, list[str]](list, {queue: [] for queue in known})
-    for lane in [*reading.snapshot.waiting, *runtime.store.lanes(lanes.BLOCKED)]:
+    for lane in [*reading.snapshot.waiting, *reading.blocked]:
         if not lane.startswith((*lanes.SCHEDULED, *lanes.TURNS)):
             queues[lanes.waiting(lane).queue].append(lane)
     waited = dict.fromkeys(queues, 0)

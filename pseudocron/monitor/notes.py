@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 from pseudocron.jobs import search, status
 from pseudocron.jobs.status import Note
-from pseudocron.model.job import TASK_PREFIX
 from pseudocron.model.policy import FREE_CUT_OFFS
 from pseudocron.model.record import SECOND
 from pseudocron.monitor.display import link
-from pseudocron.monitor.reading import Finding, Reading, span
+from pseudocron.monitor.reading import Finding, Reading, name_of, span
 from pseudocron.runner import stats
 from pseudocron.site.registry import registry
 
@@ -19,7 +18,7 @@ def findings(reading: Reading) -> Iterator[Finding]:
     for note in status.recent_notes(reading.runtime.store, reading.now):
         if _is_removed(reading, note):
             continue
-        name, ago = note.hook.removeprefix(TASK_PREFIX), span(reading.now - note.at)
+        name, ago = name_of(note.hook), span(reading.now - note.at)
         policy = registry.policy(note.hook)
         if note.kind == "no-process":
             message = f"Isolated jobs run in threads, since no process could be started {ago} ago."

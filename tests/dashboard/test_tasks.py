@@ -6,9 +6,11 @@ import pytest
 from flask import before_render_template, g
 from markupsafe import escape
 
-from pseudocron import Fail, on, task
+from pseudocron import Fail, Limit, on, task
+from pseudocron.monitor import metrics
 from pseudocron.runner import stats
 from pseudocron.runner.stats import Histogram, Totals
+from pseudocron.site.registry import registry
 from pseudocron.testing import Harness
 from tests.dashboard.visitor import Visitor
 
@@ -144,3 +146,39 @@ def test_a_read_only_user_is_offered_no_change(shop, admin, mail):
             assert "mail" in page.text
             assert "Queue a job" not in page.html
             assert {label for form in page.forms for label in form["buttons"]} <= {"", "Search", "Sign out"}
+
+
+def test_a_renamed_task_is_one_row_with_one_pause(shop, admin):
+    old = task(name="old")(lambda: None)
+    old.enqueue()
+    shop.run_due()
+    job = old.enqueue()
+    shop.schedule_task("old", 60, key=7)
+    shop.pause("old")
+    registry.set("my_execute_task_old", [])
+    new = task(name="new", aliases=["old"])(lambda: None)
+    new.enqueue()
+    page = admin.open("tasks?q=old")
+    assert [words for words in ("new Paused", "formerly old", "2 waiting 1 ") if words not in page.text] == []
+    assert "old" not in page.links
+    assert "The task new is paused" in admin.open(f"job?id={job.id}").text
+    assert "new:7" in admin.open("schedules").links
+    assert "paused" in admin.page.text.partition("new:7")[2].lower()
+    assert "handler for" not in admin.open().text
+    assert "Resumed new" in admin.press("Resume: new", on=page).text
+    assert shop.run_due() == 2
+    figures = metrics.render(shop.runtime).decode()
+    assert 'pseudocron_attempts_total{hook="my_execute_task_new",outcome="done"} 3.0' in figures
+    assert "task_old" not in figures
+
+
+def test_limits_are_shown_with_their_use_and_their_tasks(shop, admin):
+    partner = Limit("<i>partner", rate=(1, 60))
+    for name in "read", "write":
+        task(name=name, limits=[partner])(lambda: None).enqueue()
+    task(name="other", concurrency=3)(lambda: None)
+    shop.run_due()
+    row = "<i>partner Shared by read, write 1 of 1 started within 1 minute Full has room in 1 minute"
+    assert row in admin.open("tasks").text
+    assert f"{row}2027-01-15 08:01:00 UTC other The task's own 0 of 3 running Open" in admin.open().text
+    assert "other" not in admin.click("<i>partner").links

@@ -1,19 +1,22 @@
 """The commands `status`, `doctor` and `history`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import click
 
-from pseudocron.admin import jobs, operations, schedules
+from pseudocron.admin import jobs, limits, operations, schedules
 from pseudocron.admin.jobs import Attempt
 from pseudocron.cli.output import FAILED, Listing, listing, print_json, print_table, say, table_or_json
 from pseudocron.cli.target import has_code, with_runtime
-from pseudocron.monitor import health
+from pseudocron.monitor import compatibility, health
 from pseudocron.monitor.display import mask_text, plural, time_words
+from pseudocron.monitor.reading import Reading
+from pseudocron.monitor.reading import listing as some_of
 from pseudocron.runtime import Runtime
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 _COUNT_CAP = 1_000_000
+_MOST_LIMITS = 20  # in a table
 
 ATTEMPT_FIELDS: dict[str, Callable[[Attempt], object]] = {
     "id": lambda one: one.job.id,
@@ -32,7 +35,7 @@ ATTEMPT_FIELDS: dict[str, Callable[[Attempt], object]] = {
 @table_or_json
 @with_runtime()
 def status(runtime: Runtime, form: str) -> None:
-    """Show health, jobs by state, runners and what is next."""
+    """Show health, jobs by state, runners, limits and what is next."""
     counts, now = operations.counts(runtime, _COUNT_CAP), operations.now(runtime)
     runners, paused, found = (
         operations.runners(runtime),
@@ -42,6 +45,7 @@ def status(runtime: Runtime, form: str) -> None:
     paused += [operations.Pause("schedule", one.name) for one in schedules.paused_schedules(runtime)]
     timed = schedules.list_schedules(runtime, limit=50)
     coming = next((one for one in timed.items if one.next_at and not one.paused and not _gone(one)), None)
+    uses = limits.list_limits(Reading(runtime))
     if form == "json":
         print_json(
             {
@@ -52,6 +56,7 @@ def status(runtime: Runtime, form: str) -> None:
                 "schedules": timed.total,
                 "next": coming and {"name": coming.name, "at": coming.next_at},
                 "runners": [one._asdict() for one in runners],
+                "limits": [one._asdict() for one in uses],
                 "paused": [one._asdict() for one in paused],
             }
         )
@@ -73,11 +78,20 @@ def status(runtime: Runtime, form: str) -> None:
                 ("Jobs", ", ".join(by_state)),
                 ("Schedules", f"{timed.total:,}{soon}"),
                 *(("" if index else "Runners", one) for index, one in enumerate(live or ["none right now"])),
+                *(("" if index else "Limits", one) for index, one in enumerate(_limit_lines(uses))),
                 ("Paused", ", ".join(f"{one.kind} {one.name}" for one in paused) or "nothing"),
             ]
         )
     if not found.ok:
         raise SystemExit(FAILED)
+
+
+def _limit_lines(uses: list[limits.LimitUse]) -> Iterator[str]:
+    for one in uses[:_MOST_LIMITS]:
+        whose = f"shared by {some_of(one.tasks)}" if one.shared else "its own"
+        yield f"{one.name} ({whose}): {', '.join(one.use)}; {one.status_words}"
+    if more := uses[_MOST_LIMITS:]:
+        yield f"and {len(more):,} more, which --format json lists"
 
 
 def _gone(item: schedules.Item) -> bool:
@@ -86,14 +100,20 @@ def _gone(item: schedules.Item) -> bool:
 
 @click.command()
 @click.option("--strict", is_flag=True, help="Exit with 1 on a warning too.")
+@click.option(
+    "--ignore",
+    multiple=True,
+    metavar="NAME",
+    help="Another app's task or hook, or a pattern such as 'billing.*'. May be repeated.",
+)
 @table_or_json
 @with_runtime()
-def doctor(runtime: Runtime, strict: bool, form: str) -> None:
-    """Check that jobs get done, and say what to do if not."""
+def doctor(runtime: Runtime, strict: bool, ignore: tuple[str, ...], form: str) -> None:
+    """Check that jobs get done, and that this code can run those that wait."""
     if not has_code():
         # A new app has no store yet, which is fine. A --store that is missing is a typo, and this raises.
         operations.paused(runtime)
-    found = health.check(runtime)
+    found = compatibility.check(runtime, ignore) if has_code() else health.check(runtime)
     if form == "json":
         findings = [one._asdict() for one in found.findings]
         print_json({"ok": found.ok, "summary": found.summary, "findings": findings})

@@ -30,8 +30,7 @@ class Family(NamedTuple):
 def children_of(runtime: Runtime, job: Job) -> Family:
     """Of all its maps."""
     key, known = job.record.key, job.data.children
-    stored = steps.stored(runtime.store, key, results=False) if known else []
-    batches = [step.batch for _, step in stored if step.batch]
+    batches = steps.batches(runtime.store, key) if known else []
     hooks = {batch.hook for batch in batches}
     return Family(
         search.Keys(

@@ -16,7 +16,7 @@ from pseudocron.model.job import TASK_PREFIX
 from pseudocron.model.record import digest
 from pseudocron.monitor.display import mask_text
 from pseudocron.runtime import Runtime
-from pseudocron.schedules.schedule import DECLARED, FOR_TASK, read_schedule
+from pseudocron.schedules.schedule import DECLARED, keys_for_task, name_for_task, read_schedule
 
 __all__ = ["Attempt", "Job", "Page", "count_jobs", "get_job", "get_jobs", "history"]
 
@@ -105,6 +105,8 @@ def _relatives(runtime: Runtime, where: Filter) -> family.Family | None:
 
 def schedule_of(job: Job) -> str:
     """The name of the schedule that it is a run of, if any. An event goes by its hook."""
+    if job.data.schedule.startswith(f"{job.name}:") and not job.data.spread:  # its task may have been renamed
+        return name_for_task(job.hook, job.data.schedule.removeprefix(f"{job.name}:"))
     return job.data.schedule or (job.hook if job.data.spread else "")
 
 
@@ -114,7 +116,10 @@ def _hook_of(runtime: Runtime, schedule: str) -> str | None:
         return None
     # Both a task's name and a key may hold a colon.
     splits = [(schedule[:at], schedule[at + 1 :]) for at, char in enumerate(schedule) if char == ":"]
-    keys = [DECLARED + schedule, *(FOR_TASK + digest(TASK_PREFIX + task, key) for task, key in splits)]
+    keys = [
+        DECLARED + schedule,
+        *(one for task, key in splits for one in keys_for_task(TASK_PREFIX + task, key)),
+    ]
     hooks = {read_schedule(record.body).hook for record in runtime.store.get(keys).values()}
     if runtime.store.count([lanes.name(lanes.EVENTS, schedule)], 1):
         hooks.add(schedule)

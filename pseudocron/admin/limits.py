@@ -87,24 +87,26 @@ def list_limits(reading: Reading, tasks: Collection[str] | None = None) -> list[
     limits = {one: limit for one, limit in limits.items() if tasks is None or set(under[one]) & set(tasks)}
     store = reading.runtime.store
     records = store.get([usage_key(limit.owner, "") for limit in limits.values() if not limit.key])
-    with_waiting = {_keys_lane(limit) for limit in limits.values()}.intersection(reading.snapshot.key_limits)
+    wanted = {(limit.owner, limit.tag) for limit in limits.values()}
+    with_waiting = [lane for lane in reading.snapshot.key_limits if _limit_of(lane) in wanted]
     each, keys = max(_KEYS_READ // max(len(with_waiting), 1), 2), defaultdict(list)
-    for record in store.heads(list(with_waiting), each):
-        keys[record.lane].append(record)
+    for record in store.heads(with_waiting, each):
+        keys[_limit_of(record.lane)].append(record)
     found = []
     for identity, limit in limits.items():
         use = _unused(reading, limit, sorted(under[identity]))
         if limit.key:
-            read = keys[_keys_lane(limit)]
-            use = use._replace(full_keys=_full_keys(limit, read, reading.now), more_keys=len(read) == each)
+            read = keys[limit.owner, limit.tag]
+            use = use._replace(full_keys=_full_keys(limit, read, reading.now), more_keys=len(read) >= each)
         else:
             use = _with_usage(use, current_usage(limit, records.get(usage_key(limit.owner, "")), reading.now))
         found.append(use)
     return sorted(found, key=_order)
 
 
-def _keys_lane(limit: TaskLimit) -> str:
-    return lanes.name(lanes.KEY_LIMITS, limit.owner, limit.tag)
+def _limit_of(lane: str) -> tuple[str, ...]:
+    """The owner and tag in a lane of keys."""
+    return tuple(lanes.parts(lanes.KEY_LIMITS, lane)[:2])
 
 
 def _unused(reading: Reading, limit: TaskLimit, tasks: list[str]) -> LimitUse:

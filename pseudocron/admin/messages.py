@@ -6,35 +6,15 @@ from pseudocron.admin.jobs import Job
 from pseudocron.admin.reasons import Reasons
 from pseudocron.args.values import encode
 from pseudocron.jobs import actions
+from pseudocron.jobs.actions import Decision
 from pseudocron.jobs.changes import change_jobs
 from pseudocron.jobs.transitions import Change, amend
-from pseudocron.model import lanes
 from pseudocron.model.checks import check_name
 from pseudocron.model.errors import WrongState
-from pseudocron.model.job import decision_key, decision_keys, storable
-from pseudocron.model.record import new_id, reader, to_body
+from pseudocron.model.job import storable
+from pseudocron.model.record import new_id
 from pseudocron.monitor.display import masked_json
 from pseudocron.runtime import Runtime
-
-
-class Decision(actions.Decision):
-    """A message is stored as a "run", since an older release cannot show an action that it does not know."""
-
-    message: str = ""  # its name
-    during_attempt: bool = False
-
-    @property
-    def words(self) -> str:
-        return f"{self.who}: {self.message}" if self.message else super().words
-
-
-_read = reader(Decision)
-
-
-def with_decisions(runtime: Runtime, job: Job) -> list[Decision]:
-    """The messages that operators have sent, among the job's other decisions. Oldest first."""
-    found = runtime.store.get(keys := decision_keys(job.record.key, job.data))
-    return [_read(found[key].body) for key in keys if key in found]
 
 
 def awaited(job: Job, now: int) -> tuple[str, ...]:
@@ -52,7 +32,6 @@ def send(
     check_version(version)
     key, message_key = job.record.key, f"sent:{new_id()}"
     message = check_name(name, "a message's name", 150), encode(value, "the message")
-    sender = f"a message from {who}"
     note = "" if value is None else storable(masked_json(value), 1000)
 
     def work(change: Change) -> Job:
@@ -62,13 +41,12 @@ def send(
         sent = Job(runtime, actions.send_message(change, key, message_key, *message))
         if is_stored:
             return sent
+        data = sent.data
+        data.decisions += 1
         decision = Decision(
-            "run", change.now, "waiting", sent.data.attempt_records, message_key, sender, note
+            "run", change.now, sent.state, data.attempt_records, message_key, who, note, message=name
         )
-        decision.message, decision.during_attempt = name, sent.state == "running"
-        change.get(place := decision_key(key, sent.data.decisions))  # it may replace the oldest one
-        change.put(place, lanes.KEPT, change.now, to_body(decision))
-        sent.data.decisions += 1
+        actions.add_decision(change, key, data, decision)
         return Job(runtime, amend(change, sent.record, sent.data))
 
     reasons, names = Reasons(runtime), awaited(job, runtime.now())

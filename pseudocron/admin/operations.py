@@ -4,11 +4,11 @@ from datetime import datetime
 from typing import NamedTuple
 
 from pseudocron.api import jobs
-from pseudocron.jobs import search
+from pseudocron.jobs import pauses, search
 from pseudocron.jobs.pruning import prune as prune
 from pseudocron.jobs.snapshot import Snapshot, read_lease
 from pseudocron.model import lanes
-from pseudocron.model.checks import to_datetime
+from pseudocron.model.checks import check_name, to_datetime
 from pseudocron.model.errors import WrongState
 from pseudocron.model.job import TASK_PREFIX
 from pseudocron.monitor.reading import name_of
@@ -97,6 +97,13 @@ def reach(runtime: Runtime, name: str, cap: int) -> Reach:
 def pause(runtime: Runtime, kind: str, name: str) -> bool:
     """False if it was paused already."""
     return jobs.pause(runtime, queue=name) if kind == "queue" else jobs.pause(runtime, name)
+
+
+def end_hold(runtime: Runtime, limit: str) -> str:
+    """Returns what came of it, in words."""
+    if pauses.end_hold(runtime, check_name(limit, "a limit's name")):
+        return f"Ended the hold on {limit}. The job that asked for it still waits for its own retry."
+    return f"The limit {limit} is not held."
 
 
 def resume(runtime: Runtime, kind: str, name: str, version: str | None = None) -> bool:

@@ -7,22 +7,20 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from pseudocron.admin import messages
 from pseudocron.admin.jobs import current_wait
 from pseudocron.args.values import decode
 from pseudocron.jobs import attachments, steps
+from pseudocron.jobs.actions import decisions_of
 from pseudocron.jobs.job import Job, decode_step_result
 from pseudocron.jobs.steps import StepData
 from pseudocron.model import lanes
 from pseudocron.model.checks import to_datetime
 from pseudocron.model.job import TASK_PREFIX, attempt_keys, read_attempt
 from pseudocron.runtime import Runtime
-from pseudocron.stores.transaction import each_record
+from pseudocron.stores.transaction import Transaction, each_record
 
 LATEST_STEPS = 100
 _LARGE_RESULT = 50_000  # characters; a quick timeline gives only the size of a larger one
-# The two steps of a map have its name after these.
-_MAP_START, _MAP_END = "map ", "children "
 
 
 class Entry(NamedTuple):
@@ -101,8 +99,8 @@ def _attempts(runtime: Runtime, job: Job) -> list[Entry]:
 
 
 def _step_words(job: Job, name: str) -> str:
-    if job.data.children and name.startswith(_MAP_END):
-        return f"the map {name.removeprefix(_MAP_END)}"
+    if job.data.children and name.startswith(steps.MAP_END):
+        return f"the map {name.removeprefix(steps.MAP_END)}"
     return name and f"the step {name}"
 
 
@@ -135,9 +133,9 @@ def _decisions(runtime: Runtime, job: Job) -> list[tuple[Entry, bool]]:
                 text=one.note,
                 value=decode(one.old_args or "null"),
             ),
-            one.state == "running" or one.during_attempt,
+            one.state == "running",
         )
-        for one in messages.with_decisions(runtime, job)
+        for one in decisions_of(Transaction(runtime.store), job.record.key, job.data)
     ]
 
 
@@ -167,7 +165,7 @@ def _steps(runtime: Runtime, job: Job, stored: list[tuple[StepData, str | None]]
             text = f"{count:,} {'child' if count == 1 else 'children'} of {task}"
             if _end_of(step) in results:
                 text += f"; {_map_ending(results[_end_of(step)])}"
-            entry = entry._replace(kind="map", title=step.name.removeprefix(_MAP_START), text=text)
+            entry = entry._replace(kind="map", title=step.name.removeprefix(steps.MAP_START), text=text)
         elif step.error:
             kind = step.error.classes[0].rpartition(":")[2]
             entry = entry._replace(outcome="error", text=f"raised {kind}: {step.error.text}")
@@ -183,7 +181,7 @@ def _steps(runtime: Runtime, job: Job, stored: list[tuple[StepData, str | None]]
 
 
 def _end_of(start: StepData) -> tuple[str, int]:
-    return _MAP_END + start.name.removeprefix(_MAP_START), start.turn
+    return steps.MAP_END + start.name.removeprefix(steps.MAP_START), start.turn
 
 
 def _map_ending(failed: str | None) -> str:

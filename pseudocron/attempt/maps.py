@@ -115,7 +115,7 @@ class Map:
     def run(self, work: Work) -> list[Any]:
         # Not by the task's name, which a deploy may change.
         args = digest(*[fingerprint(decode(payload)) for payload in work.payloads])
-        start = self._steps.use(f"map {self._name}", Call(args, [], args))
+        start = self._steps.use(steps.MAP_START + self._name, Call(args, [], args))
         if not start.key:
             self._steps.refuse_open_transaction(start, "was not started")
             if work.payloads:
@@ -132,7 +132,7 @@ class Map:
         self._steps.suspend(Wait(self._name, FOREVER, children=True), write, new_children)
 
     def _results(self, batch: Batch) -> list[Any]:
-        end, records = self._steps.use(f"children {self._name}", NO_CALL), self._read(batch)
+        end, records = self._steps.use(steps.MAP_END + self._name, NO_CALL), self._read(batch)
         if end.key:
             failed = decode(self._steps.stored_result(end.key)) or []
         else:

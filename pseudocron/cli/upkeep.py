@@ -55,10 +55,18 @@ def pause(runtime: Runtime, name: str | None, queue: str | None) -> None:
 @click.command()
 @_name
 @_queue
+@click.option("--limit", metavar="NAME", help="A limit that a job's retry has put on hold.")
 @click.option("--all", "everything", is_flag=True, help="Every paused task, hook, queue and schedule.")
 @with_runtime()
-def resume(runtime: Runtime, name: str | None, queue: str | None, everything: bool) -> None:
-    """Undo a pause."""
+def resume(
+    runtime: Runtime, name: str | None, queue: str | None, limit: str | None, everything: bool
+) -> None:
+    """Undo a pause, or end a limit's hold."""
+    if limit is not None:
+        if name or queue or everything:
+            raise click.UsageError("--limit takes no NAME, --queue or --all.")
+        say(operations.end_hold(runtime, limit))
+        return
     if everything and (name or queue):
         raise click.UsageError("--all takes no NAME or --queue.")
     subject = "" if everything else _subject(name, queue)

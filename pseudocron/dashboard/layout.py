@@ -96,6 +96,7 @@ def install(app: Flask, runtime: Runtime, gate: Access) -> None:
         "here": here,
         "root": lambda: "../" * (request.path.count("/") - 2) or "./",
         "version": version,
+        "command": lambda: runtime.command,
         "form_token": gate.form_token,
         "take_notice": lambda: _take_notice(runtime),
         "reviews": lambda: jobs.count_jobs(runtime, "review", limit=COUNT_CAP),

@@ -1,4 +1,4 @@
-"""The page of tasks, and the forms that queue a job, and that pause and resume a task or a queue."""
+"""The page of tasks, and the forms that queue a job, pause and resume, and end a limit's hold."""
 
 import secrets
 
@@ -76,6 +76,8 @@ def change(runtime: Runtime) -> ResponseReturnValue:
     action, name = form.get("action"), form.get("name", "")
     if action == "queue":
         return _queue(runtime, name)
+    if action == "end-hold":
+        return layout.report(runtime, operations.end_hold(runtime, name))
     if action == "pause":
         if "confirmed" not in form:
             reach = operations.reach(runtime, name, layout.COUNT_CAP)

@@ -48,10 +48,13 @@ class Decision(Body):
     who: str = ""  # empty if the app's code made the call
     note: str = ""
     old_args: str = ""  # encoded, if a retry gave the job new ones
+    message: str = ""  # the name of one that was sent; its action is "run", which 0.2.0 can show
 
     @property
     def words(self) -> str:
         """Such as "approved by ada"."""
+        if self.message:
+            return f"sent the message {self.message!r} by {self.who}"
         verb = "asked to stop" if self.state == "running" else PAST[self.action]
         if self.old_args:
             verb = f"edited and {verb}"
@@ -61,7 +64,7 @@ class Decision(Body):
 _read = reader(Decision)
 
 
-def _add_decision(transaction: Transaction, job_key: str, data: JobData, decision: Decision) -> None:
+def add_decision(transaction: Transaction, job_key: str, data: JobData, decision: Decision) -> None:
     """Store a decision that `data.decisions` already counts."""
     key = decision_key(job_key, data.decisions - 1)
     if data.decisions > KEPT_DECISIONS:
@@ -198,7 +201,7 @@ def _apply(change: Change, request: Request, key: str, version: str | None) -> R
         decision.old_args = attachments.read_args(change.store, record, data)
     data.decisions += 1
     changed = _ACTIONS[name](change, record, data, request.detail)
-    _add_decision(change, key, data, decision)
+    add_decision(change, key, data, decision)
     return changed
 
 

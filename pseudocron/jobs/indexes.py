@@ -28,13 +28,17 @@ def unique_lane(unique: str) -> str:
     return lanes.BY_UNIQUE_KEY + digest(unique)
 
 
-def tag_lane(tag: str) -> str:
-    return lanes.BY_TAG + digest(tag)
+def tag_prefix(tag: str) -> str:
+    """The hook follows, so that a search for a tag's parents need not read their many children."""
+    return f"{lanes.BY_TAG}{digest(tag)}|"
 
 
 def entries(job_key: str, data: JobData) -> list[Record]:
     """The body of each is the job's key."""
-    places = [(f"tagged:{job_id(job_key)}:{digest(tag)[:16]}", tag_lane(tag)) for tag in data.tags]
+    places = [
+        (f"tagged:{job_id(job_key)}:{digest(tag)[:16]}", lanes.name(tag_prefix(tag), data.hook))
+        for tag in data.tags
+    ]
     if data.unique:
         places.append((f"tag:{job_key}", unique_lane(data.unique)))
     return [Record(key, lane, data.created, to_body(job_key)) for key, lane in places]

@@ -100,8 +100,12 @@ def finish(change: Change, record: Record, outcome: Outcome, known: JobData | No
     return moved
 
 
+def hold_key(limit: str) -> str:
+    return f"hold:{digest(limit)}"
+
+
 def _hold(change: Change, limit: str, until: int) -> None:
-    earlier = change.get(key := f"hold:{digest(limit)}")
+    earlier = change.get(key := hold_key(limit))
     if earlier is None or earlier.at < until:
         change.put(key, lanes.name(lanes.HOLDS, limit), until, "null")
 

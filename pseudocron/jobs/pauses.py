@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Literal
 
 from pseudocron.jobs.changes import change_for_app
+from pseudocron.jobs.outcomes import hold_key
 from pseudocron.model import lanes
 from pseudocron.model.record import SECOND, to_body
 from pseudocron.site.registry import registry
@@ -32,6 +33,19 @@ def set_paused(site: Site, kind: Literal["hook", "queue"], name: str, paused: bo
         for key, one in zip(keys, names, strict=True):
             transaction.delete(key)
             _note_resume(transaction, kind, one, site.now())
+        return True
+
+    return change_for_app(site, change)
+
+
+def end_hold(site: Site, limit: str) -> bool:
+    """End what `Retry(hold=)` began. False if the limit was not held."""
+
+    def change(transaction: Transaction) -> bool:
+        hold = transaction.get(hold_key(limit))
+        if hold is None or hold.at <= site.now():
+            return False
+        transaction.put(hold.key, hold.lane, site.now(), hold.body)
         return True
 
     return change_for_app(site, change)

@@ -65,8 +65,11 @@ def _hooks(name: str) -> set[str]:
 
 
 def _lanes(site: Site, prefixes: Sequence[str], name: str | None, queue: str | None = None) -> list[str]:
-    found, hooks = [], _hooks(name or "")
+    found, hooks = list[str](), _hooks(name or "")
     for prefix in prefixes:
+        if not name and not queue:
+            found += site.store.lanes(prefix)
+            continue
         for lane in site.store.lanes(prefix):
             hook, *rest = lanes.parts(prefix, lane)
             named = not name or prefix in lanes.STATES["running"] or hook in hooks
@@ -79,7 +82,8 @@ def count_jobs(site: Site, state: str, *, name: str | None = None, limit: int = 
     """How many jobs are in a state, counting no further than `limit`."""
     if name and state == "running":
         return len(find_jobs(site, states=[state], name=name, limit=limit))
-    return site.store.count(_lanes(site, lanes.STATES[state], name), limit)
+    names = _lanes(site, lanes.STATES[state], name)
+    return limit if len(names) >= limit else site.store.count(names, limit)  # no lane is empty
 
 
 def find_jobs(
@@ -125,9 +129,9 @@ def find_jobs(
     if among is not None:
         return read(partial(_from_keys, site, among, bool(text)))
     if unique is not None:
-        return read(partial(_from_index, site, indexes.unique_lane(unique), True))
+        return read(partial(_from_index, site, [indexes.unique_lane(unique)], True))
     if tag:
-        return read(partial(_from_index, site, indexes.tag_lane(tag), bool(text)))
+        return read(partial(_from_index, site, _lanes(site, [indexes.tag_prefix(tag)], name), bool(text)))
     prefixes = [prefix for state in states for prefix in lanes.STATES[state]]
     names = set(_lanes(site, prefixes, name, queue))
     for _ in range(_LISTING_TRIES):
@@ -166,9 +170,9 @@ def _from_lanes(
 
 
 def _from_index(
-    site: Site, lane: str, payloads: bool, size: int, after: Position | None
+    site: Site, names: list[str], payloads: bool, size: int, after: Position | None
 ) -> list[tuple[Position, Record | None]]:
-    entries = site.store.scan([lane], size, after=after, newest=True, payloads=False)
+    entries = site.store.scan(names, size, after=after, newest=True, payloads=False)
     keys = [msgspec.json.decode(entry.body, type=str) for entry in entries]
     found = site.store.get(keys, payloads=payloads)
     return [((entry.at, entry.key), found.get(key)) for entry, key in zip(entries, keys, strict=True)]

@@ -13,6 +13,7 @@ from pseudocron.stores.protocol import Store
 from pseudocron.stores.transaction import each_record
 
 UNFINISHED = ":unfinished"  # follows a step's key, for the record of a use that has no result
+MAP_START, MAP_END = "map ", "children "  # the two steps of a map have its name after these
 NO_MESSAGE = "No message came in time for"  # starts the error of a job that did not catch a time-out
 
 

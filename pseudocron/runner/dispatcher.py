@@ -264,6 +264,11 @@ class Dispatcher:
         if not written:
             return False
         self._active_at = monotonic()
+        for claim in written if self._holds else ():
+            if claim.outcome and claim.outcome.hold:
+                # From now on the store says how long it lasts, since an operator may end it.
+                limit, until = claim.outcome.hold
+                self._holds[limit] = min(until, self.site.now() + SECOND)
         if self.options.threads:
             self._batch.learn(written, self.completer.write_time)
         self.attempts += self._reporter.recorded(written, inline=not self.options.threads)

@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from pseudocron import InvalidInput, task
+from tests.support.spying import watch
 
 
 def test_a_tag_combines_with_the_other_filters_and_with_paging(cron, clock):
@@ -40,3 +41,11 @@ def test_a_name_finds_the_jobs_under_an_alias(local_cron):
 
     both = {old, new.enqueue()}
     assert set(local_cron.find_jobs(name="new")) == set(local_cron.find_jobs(name="old")) == both
+
+
+def test_a_search_by_tag_and_name_reads_no_other_task(local_cron):
+    parent = task(name="parent")(lambda: None).using(tags=["user:7"]).enqueue()
+    task(name="part")(lambda: None).using(tags=["user:7"]).enqueue_many([{}] * 500)
+    traffic = watch(local_cron)
+    assert local_cron.find_jobs(name="parent", tag="user:7") == [parent]
+    assert traffic.rows < 10

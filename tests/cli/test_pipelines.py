@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pseudocron import Fail, current_job, task
+from pseudocron import Fail, Retry, current_job, task
 from pseudocron.testing import Harness
 
 
@@ -55,3 +55,15 @@ def test_retry_with_new_args(cli, parent):
 
 def test_add_checks_the_signature(cli, parent):
     assert "missing a required argument" in cli.error("task", "add", "part", code=2)
+
+
+def test_resume_ends_a_hold(cli, local_cron):
+    @task(concurrency=1)
+    def call(refused):
+        if refused:
+            raise Retry(after=86_400, hold="call")
+
+    call.enqueue_many([{"refused": True}, {"refused": False}])
+    assert local_cron.run_due() == 1
+    assert "Ended the hold on call" in cli("resume", "--limit", "call").stdout
+    assert local_cron.run_due() == 1

@@ -6,7 +6,7 @@ import pytest
 from flask import before_render_template, g
 from markupsafe import escape
 
-from pseudocron import Fail, Limit, on, task
+from pseudocron import Fail, Limit, Retry, on, task
 from pseudocron.monitor import metrics
 from pseudocron.runner import stats
 from pseudocron.runner.stats import Histogram, Totals
@@ -182,3 +182,19 @@ def test_limits_are_shown_with_their_use_and_their_tasks(shop, admin):
     assert row in admin.open("tasks").text
     assert f"{row}2027-01-15 08:01:00 UTC other The task's own 0 of 3 running Open" in admin.open().text
     assert "other" not in admin.click("<i>partner").links
+
+
+def test_an_operator_ends_a_hold(shop, admin):
+    partner = Limit("partner", concurrency=5)
+
+    @task(limits=[partner])
+    def refused():
+        raise Retry(after=86_400, hold=partner)
+
+    refused.enqueue()
+    shop.run_due()
+    task(name="other", limits=[partner])(lambda: None).enqueue()
+    page = admin.open()
+    assert "Ended the hold on partner" in admin.press("End the hold", on=page).text
+    assert "The limit partner is not held" in admin.press("End the hold", on=page).text
+    assert shop.run_due() == 1

@@ -80,6 +80,6 @@ def test_one_of_several_messages_is_sent_and_kept_in_the_history(shop, admin):
     assert job.refresh().result == ["refused", {"pin": "4711"}]
     timeline = admin.open(f"job?id={job.id}").text.partition("Timeline")[2]
     assert in_order(
-        timeline, "paid or refused got refused", "A message from someone", ": refused", "Attempt 1"
+        timeline, "paid or refused got refused", "Sent the message 'refused' by someone", "Attempt 1"
     )
     assert '"4711"' not in timeline

@@ -84,7 +84,7 @@ def test_the_message_is_sent_once(shop, admin, add):
     assert "no longer waits for the message paid" in admin.press("Send", on=form, value="1").text
     Harness(shop).drain()
     stale = admin.press("Send", on=form).text
-    assert "since you saw it: it was made due by a message from someone" in stale
+    assert "since you saw it: it was sent the message 'paid' by someone" in stale
     assert "it has run again" in stale
     Harness(shop).advance(60)
     assert (job.refresh().result, job.data.messages) == ({"amount": 5}, 1)

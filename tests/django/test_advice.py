@@ -23,6 +23,7 @@ def test_advice_names_the_projects_own_command(site):
 
 
 def test_no_message_spells_the_command_out():
-    literal = re.compile(rf"`pseudocron ({'|'.join(main.list_commands(None))})\b")
+    literal = re.compile(rf"[`>]pseudocron ({'|'.join(main.list_commands(None))})\b")
     package = Path(pseudocron.__file__).parent
-    assert [path.name for path in package.rglob("*.py") if literal.search(path.read_text())] == []
+    files = [*package.rglob("*.py"), *package.rglob("*.html")]
+    assert [path.name for path in files if literal.search(path.read_text())] == []

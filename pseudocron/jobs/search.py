@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple, TypeAlias
 
 import msgspec
@@ -70,7 +70,11 @@ def _lanes(site: Site, prefixes: Sequence[str], name: str | None, queue: str | N
         if not name and not queue:
             found += site.store.lanes(prefix)
             continue
-        for lane in site.store.lanes(prefix):
+        # Other tasks may have a lane for each of many keys.
+        starts = (
+            [lanes.name(prefix, one, "") for one in hooks] if name and prefix == lanes.BLOCKED else [prefix]
+        )
+        for lane in chain.from_iterable(map(site.store.lanes, starts)):
             hook, *rest = lanes.parts(prefix, lane)
             named = not name or prefix in lanes.STATES["running"] or hook in hooks
             if named and not (queue and rest and rest[0] != queue):
@@ -82,8 +86,12 @@ def count_jobs(site: Site, state: str, *, name: str | None = None, limit: int = 
     """How many jobs are in a state, counting no further than `limit`."""
     if name and state == "running":
         return len(find_jobs(site, states=[state], name=name, limit=limit))
-    names = _lanes(site, lanes.STATES[state], name)
-    return limit if len(names) >= limit else site.store.count(names, limit)  # no lane is empty
+    count = 0
+    for prefix in lanes.STATES[state]:  # one at a time, since listing the lanes of many keys is slow
+        if (left := limit - count) > 0:
+            names = _lanes(site, [prefix], name)
+            count += left if len(names) >= left else site.store.count(names, left)  # no lane is empty
+    return count
 
 
 def find_jobs(

@@ -195,6 +195,6 @@ def test_an_operator_ends_a_hold(shop, admin):
     shop.run_due()
     task(name="other", limits=[partner])(lambda: None).enqueue()
     page = admin.open()
-    assert "Ended the hold on partner" in admin.press("End the hold", on=page).text
-    assert "The limit partner is not held" in admin.press("End the hold", on=page).text
+    assert "Ended the hold on partner" in admin.press("End the hold: partner", on=page).text
+    assert "The limit partner is not held" in admin.press("End the hold: partner", on=page).text
     assert shop.run_due() == 1

@@ -3,9 +3,11 @@
 from math import inf
 
 from pseudocron import Fail, NeedsReview, Retry
+from tests.lifecycle.maps import Map, call_map, follow_map
 from tests.lifecycle.runners import SLEEP, TIMED_OUT
 
-WAITS = {SLEEP: 30, "paid": inf, "reply": 100}  # name: seconds
+EITHER = "paid or reply"
+WAITS = {SLEEP: 30, "paid": inf, "reply": 100, EITHER: 100}  # name: seconds
 
 
 def _must_stop(world, job):
@@ -19,12 +21,6 @@ def _stop(model, job, failed):
     else:
         job.caught -= failed
         model.fail(job)
-
-
-def _finish_step(job, failed, name, result):
-    """The failures that the job has caught so far are stored with it."""
-    job.steps[name], job.cut_offs = result, 0
-    job.caught |= failed
 
 
 def take_step(world, runner, fails, changed=False):
@@ -49,19 +45,20 @@ def take_step(world, runner, fails, changed=False):
         model.interrupt(job)
     else:
         assert taken and taken[0], f"The step {item} was skipped, and gave {taken}: {job}"
-        failed.add(item) if fails else _finish_step(job, failed, item, taken[1])
+        job.caught |= failed
+        failed.add(item) if fails else job.finish_step(item, taken[1], failed)
         return True
     assert taken is None, f"A job took a step when it should have stopped: {job}"
     world.follow(runner)
     return False
 
 
-def _take_wait(world, runner, name):
+def take_wait(world, runner, name):
     """False if the job left instead of getting past it."""
     job, model, now = runner.job, world.model, world.clock()
     failed = runner.failed
     taken = runner.suspend(name, WAITS[name])
-    message = next((one for one in job.messages if one[0] == name), None)
+    message = next((one for one in job.messages if one[0] in name.split(" or ")), None)
     until = job.wait_until if job.wait == name and WAITS[name] < inf else now + WAITS[name]
     if _must_stop(world, job):
         _stop(model, job, failed)
@@ -71,10 +68,10 @@ def _take_wait(world, runner, name):
     else:
         if name not in job.steps:
             job.wait = None
-            _finish_step(job, failed, name, None if name == SLEEP else TIMED_OUT)
+            job.finish_step(name, None if name == SLEEP else TIMED_OUT, failed)
             if message:
                 job.messages.remove(message)
-                job.steps[name] = message[1]
+                job.steps[name] = message if name == EITHER else message[1]
         assert taken == [job.steps[name]], f"The wait {name} gave {taken}: {job}"
         return True
     assert taken is None, f"A job got {taken} from the wait {name}, and should have left: {job}"
@@ -82,15 +79,40 @@ def _take_wait(world, runner, name):
     return False
 
 
+def _take_map(world, runner, call):
+    """False if the job left instead of getting past it."""
+    job, failed, expected = runner.job, runner.failed, None
+    call = job.maps.get(call.name, call)
+    taken = call_map(world, runner, call)
+    if _must_stop(world, job):
+        _stop(world.model, job, failed)
+    else:
+        expected = follow_map(world, failed, job, call)
+    assert taken == expected, f"The map {call.name} gave {taken}, and should have given {expected}: {job}"
+    if not taken:
+        world.follow(runner)
+    return bool(taken)
+
+
+def _get_past(world, runner, ending):
+    """A job that wakes runs the same code, so it comes to the same wait first."""
+    job = runner.job
+    if (name := job.wait or job.failed_map) in job.maps and not _take_map(world, runner, job.maps[name]):
+        return False
+    if job.wait:
+        return take_wait(world, runner, job.wait)
+    if isinstance(ending, Map):
+        return ending.name == name or _take_map(world, runner, ending)
+    return ending not in WAITS or take_wait(world, runner, ending)
+
+
 def end_attempt(world, runner, ending):
     job, model = runner.job, world.model
-    # A job that wakes runs the same code, so it comes to the same wait first.
-    wait = job.wait or (ending if ending in WAITS else None)
-    if wait and not _take_wait(world, runner, wait):
+    if not _get_past(world, runner, ending):
         return None
     # An error that no step raised forgets the failures of this attempt.
     job.caught = job.caught | runner.failed if ending == "NeedsReview" else job.caught - runner.failed
-    match "return" if ending in WAITS else ending:
+    match "return" if isinstance(ending, Map) or ending in WAITS else ending:
         case "return":
             return world.succeed(runner)
         case "raise":
@@ -102,6 +124,11 @@ def end_attempt(world, runner, ending):
         case "Retry":
             model.postpone(job, 30)
             runner.end_job(Retry(after=30))
+        case "hold":
+            name = next((limit.name for limit in model.limits.of(job)), None)
+            model.limits.hold(name, 30)
+            model.postpone(job, 30)
+            runner.end_job(Retry(after=30, hold=world.tasks[name].name if name in world.tasks else name))
         case "limited Retry":
             model.postpone(job, 10, limit=1)
             runner.end_job(Retry(after=10, limit=1))

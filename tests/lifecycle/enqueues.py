@@ -1,19 +1,11 @@
-"""What the manual says an enqueue makes of its options."""
+"""What the manual says a debounced enqueue does."""
 
 from math import inf
 
-from tests.lifecycle.job import Job
+from tests.lifecycle.job import args_and_options, modelled
 from tests.lifecycle.world import TASKS
 
 KEY = "debounced"
-
-
-def modelled(model, job, options, parents):
-    """The model's job for one that the product has just stored."""
-    options = dict(options)
-    due = model.clock() + options.pop("delay", 0)
-    options["expires"] = due + options.get("expires", model.tasks[job.name].get("expires", inf))
-    return Job(job.id, job.name, due, job.args["account"], parents=[*parents], **options)
 
 
 def enqueue_debounced(world, account, options, debounce):
@@ -21,8 +13,9 @@ def enqueue_debounced(world, account, options, debounce):
     options = {name: value for name, value in options.items() if name != "delay"} | {"unique": KEY}
     delay, longest = debounce if isinstance(debounce, tuple) else (debounce, inf)
     holder = model.holder(task, KEY)
-    stored = world.cron.add_task_to_queue(task, {"account": account}, debounce=debounce, **options)
-    new = modelled(model, stored, options | {"delay": delay}, [])
+    args, given = args_and_options(account, options)
+    stored = world.cron.add_task_to_queue(task, args, debounce=debounce, **given)
+    new = modelled(model, stored.id, task, account, options | {"delay": delay})
     new.debounced, new.debounce_until = True, world.clock() + longest
 
     holder_is_going = holder and (holder.state != "waiting" or holder.wait)
@@ -44,3 +37,4 @@ def _merge(holder, new, account):
     holder.due = min(new.due, holder.debounce_until)
     holder.account, holder.queue, holder.priority = account, new.queue, new.priority
     holder.max_attempts, holder.expires = new.max_attempts, new.expires
+    holder.cost, holder.tags, holder.meta = new.cost, new.tags, new.meta

@@ -15,10 +15,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule
 
 from pseudocron import WrongState
-from tests.lifecycle.attempts import end_attempt, take_step
+from tests.lifecycle.attempts import EITHER, end_attempt, take_step, take_wait
 from tests.lifecycle.choices import (
     accounts,
     conditions,
+    costs,
     debounces,
     deploys,
     endings,
@@ -30,7 +31,9 @@ from tests.lifecycle.choices import (
     tasks,
     unique_options,
 )
-from tests.lifecycle.enqueues import enqueue_debounced, modelled
+from tests.lifecycle.enqueues import enqueue_debounced
+from tests.lifecycle.job import args_and_options, modelled
+from tests.lifecycle.map_rules import MapRules
 from tests.lifecycle.model import ACTIONS
 from tests.lifecycle.schedule_rules import ScheduleRules
 from tests.lifecycle.world import INTERVAL, RUNNERS, TASKS, World
@@ -43,7 +46,7 @@ def pick(items, number):
     return items[-1 - number % len(items)]
 
 
-class Lifecycle(ScheduleRules):
+class Lifecycle(ScheduleRules, MapRules):
     def __init__(self, new_store):
         super().__init__()
         self._stack = ExitStack()
@@ -63,6 +66,7 @@ class Lifecycle(ScheduleRules):
     @invariant()
     def agrees_with_the_model(self):
         self.world.settle()
+        self.world.check_tags()
 
     def teardown(self):
         with self._stack:
@@ -75,22 +79,33 @@ class Lifecycle(ScheduleRules):
     def enqueue(self, task, account, options, unique, after):
         parents, holder = self._parents(after), self.model.holder(task, unique.get("unique"))
         ids = [parent.id for parent in parents]
-        job = self.cron.add_task_to_queue(task, {"account": account}, after=ids, **options, **unique)
+        args, given = args_and_options(account, options)
+        job = self.cron.add_task_to_queue(task, args, after=ids, **given, **unique)
         if holder:
             assert (job.duplicate, job.id) == (True, holder.id), f"The key was not held by {holder}"
         else:
             assert not job.duplicate, f"A key is held by {job}, which can no longer run"
-            self._add(job, options | unique, parents)
+            self.model.add(modelled(self.model, job.id, task, account, options | unique, parents))
 
     @rule(
         task=tasks, many=st.lists(accounts, min_size=2, max_size=4), options=job_options, after=parent_picks
     )
     def enqueue_many(self, task, many, options, after):
-        parents, many_args = self._parents(after), [{"account": account} for account in many]
-        for job in self.cron.add_tasks_to_queue(
-            task, many_args, after=[one.id for one in parents], **options
-        ):
-            self._add(job, options, parents)
+        parents, (args, given) = self._parents(after), args_and_options("", options)
+        many_args = [args | {"account": account} for account in many]
+        jobs = self.cron.add_tasks_to_queue(task, many_args, after=[one.id for one in parents], **given)
+        for job, account in zip(jobs, many, strict=True):
+            self.model.add(modelled(self.model, job.id, task, account, options, parents))
+
+    @rule(task=tasks, options=job_options, in_bulk=st.booleans(), ending=endings)
+    def enqueue_behind_a_crowd(self, task, options, in_bulk, ending):
+        """One account has many jobs, and then another has one."""
+        if in_bulk:
+            self.enqueue_many(task, "aaaa", options, [])
+        for account in "b" if in_bulk else "aaaab":
+            self.enqueue(task, account, options, {}, [])
+        for _ in range(4):
+            self.work(0, [], ending)
 
     @rule(task=tasks, options=job_options, head=st.sampled_from([None, "cancel", "delete"]))
     def enqueue_chain(self, task, options, head):
@@ -152,9 +167,6 @@ class Lifecycle(ScheduleRules):
         jobs = list(self.model.jobs.values())
         return list(dict.fromkeys(pick(jobs, number) for number in numbers if jobs))
 
-    def _add(self, job, options, parents):
-        self.model.add(modelled(self.model, job, options, parents))
-
     @rule(tasks=deploys, gracefully=st.booleans())
     def deploy(self, tasks, gracefully):
         if gracefully:
@@ -165,6 +177,18 @@ class Lifecycle(ScheduleRules):
             self.world.crash()
         self.world.settle()
         self.world.deploy(tasks, declare=False)
+
+    @rule(task=tasks, option=st.sampled_from(["renamed", "fair_key", "limits"]), gracefully=st.booleans())
+    def deploy_one_change(self, task, option, gracefully):
+        """Everything else stays, so the limits must go on counting."""
+        options = dict(self.model.tasks[task])
+        if not options.pop(option, None):
+            others = {name: one for each in TASKS for name, one in self._shared_limits(each).items()}
+            options[option] = {"renamed": True, "fair_key": "account", "limits": others}[option]
+        self.deploy(self.model.tasks | {task: options}, gracefully)
+
+    def _shared_limits(self, task):
+        return self.model.tasks[task].get("limits", {})
 
     # Runners and the clock.
 
@@ -239,6 +263,19 @@ class Lifecycle(ScheduleRules):
     def step(self, number, fails):
         take_step(self.world, pick(self.world.runners, number), fails)
 
+    @rule(names=st.lists(st.sampled_from(["paid", "reply"]), min_size=1, max_size=3), early=st.booleans())
+    def wait_for_either_message(self, names, early):
+        """They come before or during the wait. The job then waits for each by its name."""
+        if not (runner := self._some_runner(0)) or (job := runner.job).wait:
+            return
+        if not early:
+            end_attempt(self.world, runner, EITHER)
+        for name in names:
+            self._act("send", job, name, f"message {next(self._answers)}")
+        runner, waits = self._some_runner(0), (EITHER, "paid", "reply")
+        if runner and runner.job is job and all(take_wait(self.world, runner, name) for name in waits):
+            end_attempt(self.world, runner, "return")
+
     # A person.
 
     @precondition(lambda self: self.model.jobs)
@@ -257,17 +294,22 @@ class Lifecycle(ScheduleRules):
             self._act("cancel", job)
             self._act("retry", job)
 
+    @precondition(lambda self: any(job.task in TASKS for job in self.model.having("failed", "cancelled")))
+    @rule(number=picks, account=accounts, cost=costs)
+    def edit_and_retry(self, number, account, cost):
+        jobs = [job for job in self.model.having("failed", "cancelled") if job.task in TASKS]
+        self._act("retry", pick(jobs, number), {"account": account, "cost": cost})
+
     @precondition(lambda self: any(job.wait for job in self.model.jobs.values()))
     @rule(action=st.sampled_from(["send", "run_now"]), number=picks)
     def wake(self, action, number):
         self._act(action, pick([job for job in self.model.jobs.values() if job.wait], number))
 
-    def _act(self, action, job):
+    def _act(self, action, job, *args):
         self.world.settle()
         answer = f"answer {next(self._answers)}"
-        args = {"approve": [answer], "send": ["paid" if job.wait == "paid" else "reply", answer]}.get(
-            action, []
-        )
+        usual = {"approve": [answer], "send": ["paid" if job.wait == "paid" else "reply", answer]}
+        args = args or usual.get(action, [])
         method = getattr(self.world.seen[job.id], action)
         if self.model.allows(action, job):
             method(*args)
@@ -276,14 +318,15 @@ class Lifecycle(ScheduleRules):
             with pytest.raises(WrongState):
                 method(*args)
 
-    @rule(what=pauses)
-    def pause_or_resume(self, what):
+    @rule(what=pauses, number=picks)
+    def pause_or_resume(self, what, number):
         """One pause at a time, or little would run."""
         if self.model.paused:
             change, (kind, name) = self.cron.resume, self.model.paused.pop()
         else:
             change, (kind, name) = self.cron.pause, what
             self.model.paused.add(what)
+        name = pick(sorted(self.world.names.get(name, [name])), number)
         assert change(name) if kind == "task" else change(queue=name)
 
     @precondition(lambda self: self.model.having("done", "cancelled"))

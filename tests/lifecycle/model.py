@@ -2,10 +2,13 @@
 
 from math import inf
 
+from tests.lifecycle.job import ENDED
+from tests.lifecycle.limits import Limits
+
 BACKOFF = 10
+ASKS_AGAIN = 60  # a job in line for one key that the rate of another has delayed
 MAX_DEATHS = 5
 FREE_CUT_OFFS = 3
-ENDED = ("done", "failed", "cancelled")
 # The states from which a person may take each action.
 ACTIONS = {
     "cancel": ("waiting", "running", "review"),
@@ -26,7 +29,7 @@ class Model:
         self.keys = {}  # (task, unique): the last job to take it, even if that has been pruned
         self.paused = set()  # ("task" or "queue", name)
         self.schedules = {}  # by task
-        self.starts = []  # task, account, time, and whether the present rate has counted it
+        self.limits = Limits(self)
 
     def having(self, *states):
         return [job for job in self.jobs.values() if job.state in states]
@@ -72,55 +75,43 @@ class Model:
             "it has expired": self.expired(job),
             "it waits for a parent": job.blocked,
             "it is paused": self.paused & {("task", job.task), ("queue", job.queue)},
-            "its concurrency limit is reached": self._is_full(job),
-            "its rate is reached": self._rate_reached(job),
+            "a limit has no room for it": self.limits.is_full(job),
+            "a limit is on hold": self.limits.is_held(job),
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
     def must_start(self, job):
         """Whether a runner with a free thread has no excuse for leaving the job."""
-        return not self.obstacle(job) and not self._rate_reached(job, generously=True)
+        rivals = self.limits.rivals(job)
+        return self._is_free(job) and all(one.queue == job.queue and self._is_free(one) for one in rivals)
 
-    def _is_full(self, job):
-        keyed = self.option(job, "concurrency_key")
-        rivals = [
-            other
-            for other in self.having("running")
-            if other.task == job.task and (not keyed or other.account == job.account)
-        ]
-        return len(rivals) >= self.option(job, "concurrency", 1 if keyed else inf)
-
-    def _rate_reached(self, job, generously=False):
-        """A rate may round its window up by a 64th, and may count what started before a deploy."""
-        allowed, span = self.option(job, "rate", (inf, 0))
-        since = self.clock() - (span * 65 / 64 if generously else span)
-        keyed = self.option(job, "rate_key")
-        starts = [
-            counts
-            for task, account, at, counts in self.starts
-            if task == job.task and at > since and (not keyed or account == job.account)
-        ]
-        return (len(starts) if generously else sum(starts)) >= allowed
+    def _is_free(self, job):
+        has_room = not self.limits.is_full(job, generously=True)
+        return has_room and not self.obstacle(job) and job.asks_again_by <= self.clock()
 
     def deploy(self, tasks):
-        def same_rate(task):
-            return all(self.tasks[task].get(name) == tasks[task].get(name) for name in ("rate", "rate_key"))
-
-        self.starts = [(task, *rest, counts and same_rate(task)) for task, *rest, counts in self.starts]
+        for job in self.having("waiting"):
+            keyed = self.limits.keyed(job)
+            job.was_keyed |= bool(keyed)
+            if len(keyed) > 1 and any(limit.rate[1] for limit in keyed):
+                job.asks_again_by = self.clock() + ASKS_AGAIN
         self.tasks = tasks
+        self.limits.deploy(tasks)
 
     def start(self, job):
         job.state, job.started, job.has_run = "running", self.clock(), True
-        self.starts.append((job.task, job.account, job.started, True))
+        job.was_keyed = False
+        self.limits.note_start(job)
 
     def fail_unstarted(self, job):
         """A runner may do this to a waiting job at any look. False if it has no reason to."""
-        if job.state == "waiting" and not self.expired(job) and job.attempts >= self.allowed_attempts(job):
+        is_hopeless = job.attempts >= self.allowed_attempts(job) or self.limits.can_never_fit(job)
+        if job.state == "waiting" and not self.expired(job) and is_hopeless:
             job.attempts += 1
             job.suspect = False
-            self.starts.append((job.task, job.account, self.clock(), False))
         elif not self.expired(job):
             return False
+        self.limits.note_start(job, for_sure=False)
         job.has_run = True  # its history shows this as an attempt
         self.move(job, "failed")
         return True
@@ -138,6 +129,10 @@ class Model:
         job.asked = job.cancel_asked = job.schedule_stopped = job.doomed = False
         for child in self.dependants(job):
             self._release(child)
+        if state == "cancelled":
+            self._cancel_children(job)
+        if job.mapped_by and job.has_ended:
+            self._wake_at_last_child(job.mapped_by)
 
     def _requeue(self, job):
         """A debounced job is not tried again if one with newer args waits for it."""
@@ -225,6 +220,8 @@ class Model:
             return False
         if action == "run_now" and job.blocked:
             return False
+        if action == "delete" and self.is_needed(job) and job.mapped_by.state != "cancelled":
+            return False
         return job.state in ACTIONS[action]
 
     def cancel(self, job):
@@ -241,10 +238,13 @@ class Model:
 
     def send(self, job, name, value):
         job.messages.append((name, value))
-        if job.state == "waiting" and job.wait == name:
+        if job.state == "waiting" and name in (job.wait or "").split(" or "):
             job.due = min(job.due, self.clock())
 
-    def retry(self, job):
+    def retry(self, job, args=None):
+        if args:
+            job.account, job.cost = args["account"], args["cost"]
+        job.run_again = True
         job.attempts = job.deaths = job.retries = job.cut_offs = 0
         self._take_key(job)
         self._take_over(job)
@@ -273,10 +273,27 @@ class Model:
         if job.state != "done":
             self.move(job, "cancelled")
             self._cancel_dependants(job)
+        self._cancel_children(job)
         for child in self.dependants(job):
             child.parents.remove(job)
             if not child.released and job.state != "done":
                 child.parent_failed = True
+
+    # Children.
+
+    def is_needed(self, child):
+        """Whether its parent may yet read its result."""
+        parent = child.mapped_by
+        return bool(parent) and parent.id in self.jobs and parent.state != "done"
+
+    def _cancel_children(self, job):
+        for child in job.all_children:
+            self._cancel_children(child) if child.has_ended else self.cancel(child)
+
+    def _wake_at_last_child(self, job):
+        children = job.children.get(job.wait)
+        if job.state == "waiting" and children and all(child.has_ended for child in children):
+            job.due = min(job.due, self.clock())
 
     # Dependants.
 

@@ -8,7 +8,7 @@ from itertools import count
 from math import inf
 from queue import Empty, SimpleQueue
 
-from pseudocron import current_job
+from pseudocron import ChildFailed, current_job
 from pseudocron.runner.runner import one_off
 
 PATIENCE = 30  # seconds
@@ -44,6 +44,11 @@ class Runner(threading.Thread):
     def suspend(self, name, seconds):
         """Sleep, or wait for a message. What that gave, in a list. None if the job left instead."""
         self._orders.put(("suspend", (name, seconds)))
+        return self._wait()
+
+    def map(self, name, task, many, catches):
+        """The results or, if it `catches`, the ids of the children that failed. None if the job left."""
+        self._orders.put(("map", (name, task, many, catches)))
         return self._wait()
 
     def end_job(self, outcome):
@@ -93,14 +98,31 @@ class Runner(threading.Thread):
         self._replies.put(("job", current_job()))
         while True:
             kind, value = self._orders.get()
+            self._notice_cancellation()
             if kind == "step":
                 self._replies.put(("step", self._step(*value)))
             elif kind == "suspend":
                 self._replies.put(("step", [self._suspend(*value)]))
+            elif kind == "map":
+                self._replies.put(("step", self._map(*value)))
             elif isinstance(value, Exception):
                 raise value
             else:
                 return value
+
+    def _notice_cancellation(self):
+        """A runner watches for one that comes from a parent. This runner's one thread is in the job."""
+        if self.job and self.job.mapped_by and self.job.cancel_asked:
+            attempt = current_job()._attempt
+            attempt.holder.refresh(attempt.claim)
+
+    def _map(self, name, task, many, catches):
+        try:
+            return "results", current_job().map(name, task, many)
+        except ChildFailed as error:
+            if not catches:
+                raise
+            return "failed", [job.id for job in error.jobs]
 
     def _step(self, item, fails, changed):
         self._called, self._fails = False, fails
@@ -113,8 +135,10 @@ class Runner(threading.Thread):
     def _suspend(self, name, seconds):
         if name == SLEEP:
             return current_job().sleep(name, seconds)
+        names, timeout = name.split(" or "), None if seconds == inf else seconds
         try:
-            return current_job().wait_for(name, timeout=None if seconds == inf else seconds)
+            wait = current_job().wait_for_any if len(names) > 1 else current_job().wait_for
+            return wait(*names, timeout=timeout)
         except TimeoutError:
             return TIMED_OUT
 
@@ -127,3 +151,7 @@ class Runner(threading.Thread):
 
 def handler(*args):
     return threading.current_thread().obey(args)
+
+
+def task_handler(account, cost):
+    return handler({"account": account, "cost": cost})

@@ -25,7 +25,7 @@ class ScheduleRules(RuleBasedStateMachine):
         elif not schedule.paused:
             assert schedules.set_paused(self.cron.runtime, f"schedule:{DECLARED}", True)
             schedule.paused = True
-            schedule.stop_runs()
+            self._stop_runs(schedule)
 
     @precondition(lambda self: DECLARED in self.world.schedules)
     @rule(pause=st.sampled_from([True, True, False]), failures=st.sampled_from([4, 1, 0]))
@@ -95,13 +95,17 @@ class ScheduleRules(RuleBasedStateMachine):
         schedule = self.world.schedules.pop(SCHEDULED, None)
         assert self.cron.unschedule_task(SCHEDULED, 7) == bool(schedule)
         if schedule:
-            schedule.stop_runs()
+            self._stop_runs(schedule)
+
+    def _stop_runs(self, schedule):
+        schedule.stop_runs()
+        self.world.settle()  # a runner cancels their children
 
     @rule()
     def add_or_delete_event(self):
         if schedule := self.world.schedules.pop(EVENT, None):
             assert self.cron.clear_scheduled_hook(EVENT) == 1
-            schedule.stop_runs()
+            self._stop_runs(schedule)
         else:
             assert self.cron.schedule_event(self.world.clock(), "every_minute", EVENT)
             self.world.schedules[EVENT] = Schedule(self.model, EVENT, INTERVAL, self.world.clock())

@@ -7,6 +7,7 @@ LIFECYCLE_SHRINK=1 cuts a failing example down to its shortest form, which takes
 import logging
 import os
 import tempfile
+from contextlib import contextmanager
 from itertools import permutations
 
 import pytest
@@ -16,6 +17,7 @@ from hypothesis.stateful import run_state_machine_as_test
 from pseudocron.jobs import pruning
 from pseudocron.schedules import schedule
 from tests.lifecycle.machine import Lifecycle
+from tests.lifecycle.maps import Map
 from tests.lifecycle.schedules import KEPT_FAILURES
 from tests.lifecycle.world import DECLARED, EVENT, SCHEDULED, TASKS
 from tests.support.stores import KINDS, throwaway
@@ -50,6 +52,7 @@ def test_jobs_live_as_the_model_says(kind, tmp_path):
     )
 
 
+PAGES = Map("pages", TASKS[1], "aab", {"priority": -1}, catches=False)
 RARE_STEPS = [
     ("enqueue_beside_a_retried_dependant", TASKS[0]),
     ("prune_behind_needed_jobs",),
@@ -58,6 +61,9 @@ RARE_STEPS = [
     ("cut_off", 5, [True, False]),
     *(("change_a_steps_argument", [fails], "raise", "approve") for fails in (False, True)),
     ("run_schedule_now", True, 4),
+    *(("fan_out", PAGES._replace(catches=one), ["Fail", "return"], True) for one in (False, True)),
+    *(("stop_a_family", PAGES, action, True) for action in ("cancel", "delete")),
+    *(("wait_for_either_message", ["reply", "paid"], early) for early in (False, True)),
     *(
         ("revive_a_run_and_stop_its_schedule", number, ending, order)
         for number, ending in enumerate(["Fail", "NeedsReview", "Fail"])
@@ -66,17 +72,49 @@ RARE_STEPS = [
 ]
 
 
-@pytest.mark.parametrize("step", RARE_STEPS, ids=str)
-def test_steps_that_a_short_search_may_miss(step, tmp_path):
-    rule, *args = step
-    machine = Lifecycle(lambda: throwaway("sqlite", str(tmp_path)))
+@contextmanager
+def deployed(folder, **options):
+    """A machine whose tasks all have these options."""
+    machine = Lifecycle(lambda: throwaway("sqlite", str(folder)))
     try:
-        machine.first_deploy({name: {} for name in [*TASKS, DECLARED, EVENT, SCHEDULED]}, declare=True)
-        machine.add_or_delete_event()
-        machine.change_task_schedule([60])
-        if rule in ("work_for_a_while", "cut_off", "change_a_steps_argument"):
-            machine.enqueue(TASKS[0], "a", {}, {}, [])
-        getattr(machine, rule)(*args)
+        tasks = dict.fromkeys(TASKS, options) | {name: {} for name in (DECLARED, EVENT, SCHEDULED)}
+        machine.first_deploy(tasks, declare=not options)
+        yield machine
         machine.agrees_with_the_model()
     finally:
         machine.teardown()
+
+
+@pytest.mark.parametrize("step", RARE_STEPS, ids=str)
+def test_steps_that_a_short_search_may_miss(step, tmp_path):
+    rule, *args = step
+    with deployed(tmp_path) as machine:
+        machine.add_or_delete_event()
+        machine.change_task_schedule([60])
+        if rule in ("work_for_a_while", "cut_off", "change_a_steps_argument", "wait_for_either_message"):
+            machine.enqueue(TASKS[0], "a", {}, {}, [])
+        getattr(machine, rule)(*args)
+
+
+@pytest.mark.parametrize("option", ["renamed", "fair_key", "limits"])
+@pytest.mark.parametrize("key", [None, "account"])
+def test_a_deploy_and_its_rollback_meet_jobs_that_are_held_back(option, key, tmp_path):
+    limits = {"partner": {"rate": (4, 1000), "cost": "cost", "key": key}}
+    with deployed(tmp_path, limits=limits, rate=(3, 50), fair_key="account") as machine:
+        for ending, cost in ("Retry", 2), ("hold", 1), ("return", 3):
+            machine.enqueue_behind_a_crowd(TASKS[0], {"cost": cost}, in_bulk=cost < 3, ending=ending)
+            machine.deploy_one_change(TASKS[0], option, gracefully=True)
+
+
+@pytest.mark.parametrize("key", [None, "account"])
+def test_cheap_jobs_that_keep_coming_do_not_starve_a_costly_one(key, tmp_path):
+    with deployed(tmp_path, limits={"partner": {"concurrency": 2, "cost": "cost", "key": key}}) as machine:
+        for cost in 1, 1, 2:
+            machine.enqueue(TASKS[0], "a", {"cost": cost}, {}, [])
+            machine.add_runner(None)
+        costly = machine.model.having("waiting")[0]
+        for _ in range(4):
+            machine.enqueue(TASKS[1], "a", {}, {}, [])
+            machine.work(0, [], "return")
+            machine.add_runner(None)
+        assert costly.has_run

@@ -1,24 +1,28 @@
 """The product and the model side by side, and the checks that they agree."""
 
 from dataclasses import replace
+from math import inf
 
-from pseudocron import PseudoCron, add_action, recurring
+from pseudocron import Limit, PseudoCron, add_action, recurring, task
 from pseudocron.admin import schedules
+from pseudocron.jobs.indexes import tag_prefix
 from pseudocron.jobs.pruning import Pruner, prune
-from pseudocron.model.lanes import CLOSED_LIMITS
-from pseudocron.model.record import FOREVER
 from pseudocron.site.registry import registry
-from pseudocron.stores.transaction import each_record
 from pseudocron.testing import Clock
+from tests.lifecycle.attempts import end_attempt
+from tests.lifecycle.maps import Map, call_map
 from tests.lifecycle.model import BACKOFF, Model
-from tests.lifecycle.runners import Runner, handler
+from tests.lifecycle.runners import Runner, handler, task_handler
 from tests.lifecycle.schedules import Schedule
+from tests.support.leftovers import leftovers
 
 RUNNERS = 3
 LEASE = 300
 TASKS = ["mail", "sync"]
 DECLARED, EVENT, SCHEDULED = "digest", "feed", "report"  # the last gets its schedule at run time
 INTERVAL = 60
+TAGS = ("user:1", "user:2")
+LONGEST_RUN_OF_TURNS = 2  # a key whose line has emptied comes back as a newcomer
 
 
 class World:
@@ -27,6 +31,8 @@ class World:
         self.clock = Clock(1_800_000_000)
         self.model = Model(self.clock)
         self.cron = None
+        self.tasks = {}  # the product's, by the name that each has in the model
+        self.names = {name: {name} for name in TASKS}  # all that each has had
         self.runners = []
         self.schedules = self.model.schedules
         self.seen = {}  # the product's jobs by id, as last read
@@ -39,14 +45,21 @@ class World:
         self.model.deploy(tasks)
         # One place is spare, for `look`.
         self.cron = PseudoCron(clock=self.clock, runners=RUNNERS + 1, lock_ttl=LEASE, **self._settings)
-        for name in [*TASKS, SCHEDULED]:
-            add_action(f"my_execute_task_{name}", handler, backoff=BACKOFF, **tasks[name])
+        self.tasks = {name: self._declare(name, **tasks[name]) for name in TASKS}
+        add_action(f"my_execute_task_{SCHEDULED}", handler, backoff=BACKOFF, **tasks[SCHEDULED])
         add_action(EVENT, handler, backoff=BACKOFF, **tasks[EVENT])
         if declare or DECLARED in self.schedules:
             recurring(INTERVAL, name=DECLARED, backoff=BACKOFF, **tasks[DECLARED])(handler)
             first = Schedule(self.model, DECLARED, INTERVAL, self.clock() + INTERVAL)
             self.schedules.setdefault(DECLARED, first)
             self.look()
+
+    def _declare(self, first_name, renamed=False, limits=(), **options):
+        name = f"new {first_name}" if renamed else first_name
+        self.names[first_name].add(name)
+        options["aliases"] = sorted(self.names[first_name] - {name})
+        options["limits"] = [Limit(one, **limits[one]) for one in limits]
+        return task(name=name, backoff=BACKOFF, **options)(task_handler)
 
     def close(self):
         while self.runners:
@@ -62,9 +75,12 @@ class World:
         self.compare()
 
     def settle(self):
-        """Like `compare`. A new callback, or one down a chain, learns of its parents only at a look."""
+        """Like `compare`. A new callback, or a job down a chain, learns of its parents only at a look."""
         jobs = self.model.jobs.values()
-        self.look() if any(job.run_if != "done" or job.doomed for job in jobs) else self.compare()
+        told_late = any(
+            job.run_if != "done" or job.doomed or (job.children and job.state == "cancelled") for job in jobs
+        )
+        self.look() if told_late else self.compare()
 
     def add_runner(self, queues=None):
         runner = Runner(self.cron, queues)
@@ -100,13 +116,19 @@ class World:
             found = self.cron.get_job(runner.job.id)
             self.model.lose(runner.job, found.state == "waiting" and found.run_at.timestamp())
         while self.runners:
-            self.runners.pop().abandon()
+            self._abandon(self.runners[0])
+
+    def _abandon(self, runner):
+        """Its job goes on to a map, which must queue nothing."""
+        self.runners.remove(runner)
+        runner.stop()
+        assert not call_map(self, runner, Map("late", TASKS[0], "ab", {}, catches=False))
+        runner.abandon()
 
     def cut_off(self, runner):
         runner.cut_off()
         self.model.cut_off(runner.job)
-        self.runners.remove(runner)
-        runner.abandon()
+        self._abandon(runner)
 
     def advance(self, seconds):
         if any(self.clock() + seconds >= runner.began + LEASE for runner in self.runners):
@@ -130,15 +152,30 @@ class World:
         assert current.approval == job.approval, f"A job has the approval {current.approval!r}: {job}"
         assert current.retries == job.retries, f"A job has counted {current.retries} retries: {job}"
         if job.task in TASKS:
-            assert runner.args == ({"account": job.account},), f"A job has the args {runner.args}: {job}"
-        for other in self._may_take(runner):
-            # The line for a concurrency or rate key has an order of its own. A run or a dependant may
-            # have become ready only after this runner made its choice.
-            keyed = model.option(other, "concurrency_key") or model.option(other, "rate_key")
-            plain = other.task in TASKS and not other.parents and not keyed
-            if plain and other.priority < job.priority:
-                assert not model.must_start(other), f"{job} started before {other}"
+            args = {"account": job.account, "cost": job.cost}
+            assert runner.args == (args,), f"A job has the args {runner.args}: {job}"
+        self._check_order(job, self._may_take(runner))
         model.start(job)
+
+    def _check_order(self, job, others):
+        model = self.model
+        for other in others:
+            is_due = other.task in TASKS and not self._may_be_passed(other) and model.must_start(other)
+            assert not (is_due and other.priority < job.priority), f"{job} started before {other}"
+            if (other.task, other.queue, other.priority) == (job.task, job.queue, job.priority):
+                # An interrupted job keeps its place, and a suspect starts apart from the others.
+                is_turn = model.option(job, "fair_key") and not (job.was_interrupted or other.suspect)
+                is_passed_over = is_due and is_turn and other.account != job.account
+                other.passed_over = other.passed_over + 1 if is_passed_over else 0
+                assert other.passed_over <= LONGEST_RUN_OF_TURNS, f"{job} has taken the turn of {other}"
+
+    def _may_be_passed(self, job):
+        """The line for a limit's key has an order of its own, and room may be kept for a costly job.
+
+        A dependant, or a parent whose child has expired, may have become ready after a runner's choice.
+        """
+        limits, has_expired_child = self.model.limits, any(one.expires < inf for one in job.all_children)
+        return job.was_keyed or limits.keyed(job) or limits.rivals(job) or job.parents or has_expired_child
 
     def _check_nothing_left(self, runner):
         for job in self._may_take(runner):
@@ -185,6 +222,21 @@ class World:
             attempts = job.attempts + (job.state == "running")
             assert found.attempts == attempts, f"A job has spent {found.attempts} attempts: {job}"
             assert found.result == job.result, f"A job has the result {found.result!r}: {job}"
+            assert set(found.tags) == set(job.tags), f"A job has the tags {found.tags}: {job}"
+            assert found.meta == job.meta, f"A job has the meta {found.meta}: {job}"
+            assert found.parent_id == (job.mapped_by and job.mapped_by.id), f"A job has another parent: {job}"
+            if job.state == "waiting" and not job.blocked and (children := job.children.get(job.wait)):
+                progress = sum(child.has_ended for child in children), len(children), ""
+                assert found.progress == progress, f"A job has {found.progress}, and not {progress}: {job}"
+
+    def check_tags(self):
+        for tag in TAGS:
+            tagged = {job.id for job in self.model.jobs.values() if tag in job.tags}
+            found = {job.id for job in self.cron.find_jobs(tag=tag, limit=10_000)}
+            assert found == tagged, f"The tag {tag} finds {found}, and should find {tagged}"
+            store = self.cron.runtime.store
+            entries = store.count(list(store.lanes(tag_prefix(tag))), 10_000)
+            assert entries == len(tagged), f"The tag {tag} has {entries} entries for the jobs {tagged}"
 
     def _prune_between_batches(self):
         """As a busy runner does: one chunk at a time, while more jobs keep ending."""
@@ -207,8 +259,11 @@ class World:
                 or (child.run_if, job.state) == ("done", "cancelled")
             ]
             if job.id in left:
-                assert model.dependants(job), f"Pruning left {job}"
+                assert model.dependants(job) or model.is_needed(job), f"Pruning left {job}"
             else:
+                assert not (model.is_needed(job) and job.mapped_by.id in left), (
+                    f"Pruning took the child {job}"
+                )
                 assert not any(child.id in left for child in awaited), f"Pruning strands after {job}"
         for job in model.having("done", "cancelled"):
             if job.id not in left:
@@ -220,28 +275,32 @@ class World:
         while self.model.paused:
             kind, name = self.model.paused.pop()
             self.cron.resume(name) if kind == "task" else self.cron.resume(queue=name)
-        self.clock.advance(2000)
-        self.add_runner()
-        self.finish_all()
-        self.settle()
-        for job in self.seen.values():
-            job.delete()
-        # A rate's key forgets its blocked jobs at a look after its window. That look may add runs.
-        self.clock.advance(2000)
-        self.cron.run_due(queues=["unused"])
+        self._check_every_job_ends()
+        for job in list(self.model.jobs.values()):  # a parent before its children
+            self.seen[job.id].delete()
+            self.model.delete(job)
+        # Limits and fair keys forget their jobs only when a runner next looks, and that may add runs.
+        self._run_much_later()
         for job in self.cron.find_jobs():
             job.delete()
         self.clock.advance(2 * 86_400)
         list(prune(self.cron.runtime))
-        store = self.cron.runtime.store
-        # A task whose rate was once reached keeps one record, with the time at which it opened again.
-        kept = [
-            lane
-            for lane, at in store.lanes("").items()
-            if at == FOREVER or not lane.startswith(CLOSED_LIMITS)
-        ]
-        lasting = ("schedule:", "event:", "index:event:", "event-lock:", "status:", "stats:", "migration:")
-        lasting += ("task-schedule:",)
-        lasting += ("isolation:cut-off:", "resumed:")  # one for each task or queue, not for each job
-        leaked = [record for record in each_record(store, kept) if not record.key.startswith(lasting)]
+        leaked = leftovers(self.cron.runtime.store)
         assert not leaked, f"Records have leaked: {leaked}"
+
+    def _check_every_job_ends(self):
+        """No limit may keep room for ever. Only a job that depends on a person may be left."""
+        left, idle_rounds = None, 0
+        while left != []:
+            self._run_much_later()
+            before, waiting = left, self.model.having("waiting")
+            left = [(job, job.due) for job in waiting if job.due < inf and not job.blocked and not job.is_run]
+            idle_rounds = idle_rounds + 1 if left == before else 0
+            assert idle_rounds < 2, f"Jobs never end: {left}"
+
+    def _run_much_later(self):
+        self.clock.advance(2000)
+        self.add_runner()
+        while self.runners:
+            end_attempt(self, self.runners[0], "return")
+        self.settle()

@@ -1,14 +1,16 @@
 """Compares what the processes of a chaos run wrote down with what the store recorded."""
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from pseudocron.jobs.search import get_jobs
-from tests.chaos.players import STEPS, TASKS
+from tests.chaos.families import check_families
+from tests.chaos.players import ACCOUNTS, LIMITS, MESSAGES, NEW_NAME, STEPS, TASKS, tag_of
 
 LEASE = 2.0
+EVERY_JOB = 10_000_000
 LAG = 1.0  # seconds allowed, on a loaded machine, between a job's end and the write of its outcome
 
 
@@ -53,7 +55,8 @@ def explain(execution, faults):
 
 
 def _check(job, executions, faults, report):
-    if job.state != "done" and (job.state, job.name) != ("review", "once"):
+    endings = ["cancelled"] if job.name.startswith("unwanted") else ["done"]
+    if job.state not in endings and (job.state, job.name) != ("review", "once"):
         yield f"is {job.state}: {job.error}"
     if job.name == "once" and len(executions) > 1:
         yield f"may run at most once, and ran {len(executions)} times"
@@ -69,7 +72,8 @@ def _check(job, executions, faults, report):
                 kind = explain(execution, faults)
                 report.repeats[kind or "unexplained"] += 1
                 if not kind:
-                    yield f"was repeated with no fault near {execution}"
+                    endings = [(attempt.outcome, attempt.error) for attempt in history]
+                    yield f"({job.name}) was repeated with no fault near {execution}: {endings}"
 
 
 def most_at_once(executions):
@@ -77,17 +81,55 @@ def most_at_once(executions):
     return max(accumulate(change for _, change in changes), default=0)
 
 
-def _check_limits(jobs, executions, report):
+def most_within(span, executions):
+    starts = sorted(one.began for one in executions)
+    return max((bisect_left(starts, at + span) - place for place, at in enumerate(starts)), default=0)
+
+
+def _limits_of(job):
+    """The options of each, by name."""
+    name = "renamed" if job.name == NEW_NAME else job.name
+    options = TASKS[name][2]
+    limits = {one: LIMITS[one] for one in options.get("limits", ())}
+    if (key := options.get("concurrency_key")) or "concurrency" in options:
+        limits[name] = {"concurrency": options.get("concurrency", 1), "key": key}
+    return limits
+
+
+def _check_limits(jobs, executions, renamers, report):
     """Counts the runs that gave a result. Their runners kept their leases, so no fault excuses them."""
-    places = defaultdict(list)
+    places, limits = defaultdict(list), {}
     for job in jobs.values():
-        if job.name in ("limited", "keyed"):
-            place = job.name, job.args["account"] if job.name == "keyed" else "any"
-            places[place] += [one for one in executions[job.id] if one.stamp == job.result]
-            report.checked[f"{job.name} jobs"] += 1
-    for (name, account), runs in places.items():
-        if (most := most_at_once(runs)) > TASKS[name][2].get("concurrency", 1):
-            yield f"The task {name} ran {most} jobs at once for account {account}"
+        for name, limit in _limits_of(job).items():
+            limits[name] = limit
+            key, cost = job.args.get(limit.get("key"), "any"), job.args.get(limit.get("cost"), 1)
+            for run in [one for one in executions[job.id] if one.stamp == job.result]:
+                # While old and new code overlap, each counts a renamed task's own limit apart.
+                places[name, key, name == "renamed" and run.pid in renamers] += [run] * cost
+            report.checked[f"{name} jobs"] += 1
+    for (name, account, _), runs in places.items():
+        concurrency, rate = limits[name]["concurrency"], limits[name].get("rate")
+        if (most := most_at_once(runs)) > concurrency:
+            yield f"The limit {name} had {most} at once for account {account}"
+        # A job may be frozen between being let in and starting. It holds a slot meanwhile.
+        if rate and (most := most_within(rate[1], runs)) > rate[0] + concurrency:
+            yield f"The limit {name} had {most} starts within {rate[1]} s"
+
+
+def _check_tags(cron, jobs, report):
+    for tag in map(tag_of, range(ACCOUNTS)):
+        tagged = {job.id for job in jobs.values() if tag in job.tags}
+        found = {job.id for job in cron.find_jobs(tag=tag, limit=EVERY_JOB)}
+        report.checked["tags"] += len(tagged)
+        if found != tagged:
+            yield f"The tag {tag} misses {tagged - found}, and wrongly finds {found - tagged}"
+
+
+def _check_messages(job, returned, report):
+    report.checked["waits"] += 1
+    first, second = MESSAGES
+    if returned != {f"{first},{first} {job.id},{second} {job.id}"}:
+        yield f"got {returned} from its waits"
 
 
 def _check_parents(job, jobs, executions, report):
@@ -132,7 +174,8 @@ def _read_executions(lines):
     return executions
 
 
-def audit(cron, crew, faults, isolation):
+def audit(cron, crew, faults, isolation, stopped):
+    """`stopped` says which parents a person has cancelled or deleted."""
     accepted = set(crew.notes("accepted"))
     report = Report(len(accepted), Counter(fault.kind for fault in faults))
     executions, steps = _read_executions(crew.notes("runs")), _read_executions(crew.notes("steps"))
@@ -142,11 +185,14 @@ def audit(cron, crew, faults, isolation):
         label, stamp = line.split(maxsplit=1)
         returned[label].add(stamp)
     # A job whose producer died between the commit and its own note is held to the same rules.
-    ids = sorted(accepted | executions.keys())
-    jobs = get_jobs(cron.runtime, ids)
-    for job_id in ids:
-        job = jobs.get(job_id)
-        problems = list(_check(job, executions[job_id], faults, report)) if job else ["is lost"]
+    jobs = {job.id: job for job in cron.find_jobs(limit=EVERY_JOB)}
+    for job_id in sorted(accepted | executions.keys() | jobs.keys()):
+        job, is_deleted = jobs.get(job_id), stopped.get(job_id) == "delete"
+        problems = list(_check(job, executions[job_id], faults, report)) if job else []
+        if bool(job) == is_deleted:
+            problems.append("is back after its deletion" if job else "is lost")
+        if job and job.name == "chooser":
+            problems += _check_messages(job, returned[job_id], report)
         if job and job.name == "stepped":
             problems += _check_steps(job, steps, returned, faults, report)
         if job and job.name == "dependant":
@@ -155,6 +201,8 @@ def audit(cron, crew, faults, isolation):
             problems += _check_isolation(executions[job_id], job_processes, report)
         report.problems += [f"Job {job_id} {problem}" for problem in problems]
         if job_id in accepted:
-            report.states[job.state if job else "lost"] += 1
-    report.problems += _check_limits(jobs, executions, report)
+            report.states[job.state if job else "deleted" if is_deleted else "lost"] += 1
+    report.problems += _check_limits(jobs, executions, set(map(int, crew.notes("renamers"))), report)
+    report.problems += _check_tags(cron, jobs, report)
+    report.problems += check_families(jobs, returned, stopped, report)
     return report

@@ -118,3 +118,9 @@ def test_cheap_jobs_that_keep_coming_do_not_starve_a_costly_one(key, tmp_path):
             machine.work(0, [], "return")
             machine.add_runner(None)
         assert costly.has_run
+
+
+def test_a_hold_reaches_other_runners_and_tasks(tmp_path):
+    with deployed(tmp_path, limits={"partner": {"concurrency": 2}}) as machine:
+        for task in TASKS:
+            machine.enqueue_behind_a_crowd(task, {}, in_bulk=True, ending="hold")

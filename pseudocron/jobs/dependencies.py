@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from pseudocron.jobs import unique
 from pseudocron.jobs.outcomes import read_or_fail
 from pseudocron.jobs.transitions import Change, ParentNews, amend, due_time, move
 from pseudocron.model import lanes
@@ -152,7 +153,8 @@ def link_some(change: Change) -> bool:
     parents = {edge.parent for edge in edges}
     change.load(parents)
     change.load(deletion_key(key) for key in parents if not change.get(key))
-    marked = {key: _mark_parent(change, key) for key in parents}
+    dependants = {edge.child for edge in edges}
+    marked = {key: _mark_parent(change, key, dependants) for key in parents}
     too_late: list[Edge] = []
     ended: list[tuple[Edge, ParentNews]] = []
     for edge in edges:
@@ -170,7 +172,7 @@ def link_some(change: Change) -> bool:
     return bool(records)
 
 
-def _mark_parent(change: Change, key: str) -> tuple[ParentNews, bool]:
+def _mark_parent(change: Change, key: str, dependants: set[str]) -> tuple[ParentNews, bool]:
     """Returns how the parent stands, and whether it was cancelled because it can never run."""
     parent = change.get(key)
     if parent is None:
@@ -181,7 +183,9 @@ def _mark_parent(change: Change, key: str) -> tuple[ParentNews, bool]:
         # edge, and must conflict with ours.
         amend(change, parent, data)
         if data.debounced and data.attempt_records and not data.wait:
-            change.requeued_debounced.append(key)  # it may have failed before the newer job was committed
+            newer = unique.holder_of(change, data, change.now)
+            if newer and newer.key in dependants:
+                change.requeued_debounced.append(key)  # it may have failed before that job was committed
     return _news_of(parent, deleted=False), bool(data and data.doomed)
 
 

@@ -45,8 +45,10 @@ class Unblocker:
 
     def unblock(self, counts: list[tuple[Usage, int]]) -> None:
         """Unblock this many jobs of each limit, or as many as it has room for."""
+        for usage, _ in counts:
+            self._unblock_reserved(usage)
         vacancies = [
-            _Vacancy(usage, hook, queue, min(count, usage.room_for_jobs))
+            _Vacancy(usage, hook, queue, min(count, usage.room_for_other_jobs))
             for usage, count in counts
             for hook, queue in {(line.hook, line.queue) for line in usage.lines}
         ]
@@ -55,6 +57,16 @@ class Unblocker:
             vacancies = self._unblock_best_lanes(vacancies, depth)
             # The read may have given only jobs that this transaction has moved already, so look deeper.
             depth = min(depth * 4, _DEEPEST)
+
+    def _unblock_reserved(self, usage: Usage) -> None:
+        """The job that room is kept for goes first once it fits, wherever it is in line."""
+        change, kept = self._change, usage.reservation
+        if kept is None or usage.room < kept.cost:
+            return
+        kept.until = kept.until or change.now + GRACE
+        record = change.get(kept.job)
+        if record and record.lane in map(usage.lane_of, usage.lines):
+            self._unblock_heads(_Vacancy(usage, "", "", 1), record.lane, [record])
 
     def _unblock_best_lanes(self, vacancies: list[_Vacancy], depth: int) -> list[_Vacancy]:
         """One read for all the vacancies. Returns those whose lanes may have more to give."""
@@ -239,6 +251,8 @@ class Limits:
     def _reopens_at(self, usage: Usage) -> int:
         if not usage.is_timed:
             return FOREVER
+        if usage.reservation and usage.reservation.until > self._change.now:
+            return usage.reservation.until
         # The unblocked jobs set the real time as they start. This one is in case they never do.
         if usage.unblocked:
             return self._change.now + (usage.span or GRACE)

@@ -41,12 +41,13 @@ def set_paused(site: Site, kind: Literal["hook", "queue"], name: str, paused: bo
 def end_hold(site: Site, limit: str) -> bool:
     """End what `Retry(hold=)` began. False if the limit was not held."""
 
+    names = next((one.names for _, one in registry.limits() if limit in one.names), [limit])
+
     def change(transaction: Transaction) -> bool:
-        hold = transaction.get(hold_key(limit))
-        if hold is None or hold.at <= site.now():
-            return False
-        transaction.put(hold.key, hold.lane, site.now(), hold.body)
-        return True
+        holds = [one for one in map(transaction.get, map(hold_key, names)) if one and one.at > site.now()]
+        for hold in holds:
+            transaction.put(hold.key, hold.lane, site.now(), hold.body)
+        return bool(holds)
 
     return change_for_app(site, change)
 

@@ -143,7 +143,7 @@ class Snapshot:
         return self.heads.get(lanes.name(lanes.RESERVED_LIMITS, limit.owner, limit.tag), 0)
 
     def held_until(self, limit: TaskLimit) -> int:
-        return self.heads.get(lanes.name(lanes.HOLDS, limit.name), 0)
+        return max([self.heads.get(lanes.name(lanes.HOLDS, name), 0) for name in limit.names])
 
     def due_lanes(self, queues: Collection[str] | None) -> tuple[list[DueLane], int]:
         """The lanes with a job to start now, best first, and when the next of the others will have one."""

@@ -106,7 +106,8 @@ class Rotation:
     def __init__(self, lane: str) -> None:
         self._first, self._next = first_turns_lane(lane), _turns_lane(lanes.NEXT_TURNS, lane)
         self._last_turn = 0  # a time, which grows with each turn even if the clock does not
-        self._newcomers = 0  # claims in a row that served only those
+        # Claims in a row that served only those. A runner may start just one job, so the oldest is first.
+        self._newcomers = 2
 
     def take(self, change: Change, room: int, into: str) -> list[str] | None:
         """Move up to `room` jobs to the lane `into`, and return their keys. None if no line is left."""

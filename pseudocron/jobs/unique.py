@@ -70,6 +70,9 @@ def free(transaction: Transaction, ended: list[tuple[Record, JobData]]) -> None:
     keys = [key_of(data) for _, data in ended]
     transaction.load(keys)
     for key, (job, data) in zip(keys, ended, strict=True):
+        for hook in registry.hooks_of(data.hook):
+            if hook != data.hook:  # a debounced job under that name may have handed the key back to this one
+                _forget(transaction, key_of(data, hook), job.key)
         pointer = _forget(transaction, key, job.key)
         if pointer and data.unique_for and job.lane.startswith(lanes.DONE):
             pointer.done = job

@@ -107,8 +107,15 @@ class Usage(Body):
     @property
     def room_for_jobs(self) -> int:
         """About how many more jobs it lets start now."""
-        room = self.room
-        return max(room // (self.usual_cost or 1), 1) if room >= self._next_cost else 0
+        return self._jobs_in(self.room) if self.room >= self._next_cost else 0
+
+    @property
+    def room_for_other_jobs(self) -> int:
+        """The same, beside the job that it keeps room for."""
+        return self._jobs_in(self.room - (self.reservation.cost if self.reservation else 0))
+
+    def _jobs_in(self, room: int) -> int:
+        return max(room // (self.usual_cost or 1), 1) if room > 0 else 0
 
     @property
     def opens(self) -> int:
@@ -153,10 +160,13 @@ class Usage(Body):
             self.starts = [(end + self.span - old_span, count) for end, count in self.starts]
 
     def add_starts_of(self, earlier: "Usage") -> None:
-        """Those that are later than its own, which it cannot have yet."""
+        """Those from its own last start on, which it may not have yet."""
         self.span = self.span or earlier.span
-        last, shift = self.starts[-1][0] if self.starts else 0, self.span - earlier.span
-        self.starts += [(end + shift, count) for end, count in earlier.starts if end + shift > last]
+        starts, last = dict(self.starts), self.starts[-1][0] if self.starts else 0
+        for end, count in earlier.starts:
+            if (end := end + self.span - earlier.span) >= last:
+                starts[end] = max(count, starts.get(end, 0))
+        self.starts = list(starts.items())
 
     def enter(self, job_key: str, cost: int, at: int) -> None:
         self.end_reservation(job_key)

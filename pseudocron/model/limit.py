@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from pseudocron.model.checks import Span, check_int, check_name, to_span
 from pseudocron.model.errors import InvalidInput
+from pseudocron.model.job import TASK_PREFIX
 from pseudocron.model.record import digest
 
 FromArgs: TypeAlias = str | Callable[..., object]  # an arg's name, or a function of the args
@@ -59,6 +60,11 @@ class TaskLimit(NamedTuple):
     cost: FromArgs | None = None
     key_option: str = "key"  # what the user calls the key
     earlier_owners: tuple[str, ...] = ()  # the hooks of a task's aliases
+
+    @property
+    def names(self) -> list[str]:
+        """Those by which it can be held: its own, and for a task's own limit the task's aliases."""
+        return [self.name, *[owner.removeprefix(TASK_PREFIX) for owner in self.earlier_owners]]
 
     @property
     def most(self) -> int:

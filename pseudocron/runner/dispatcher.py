@@ -108,7 +108,9 @@ class Dispatcher:
         if self.options.shutting_down if awaited else self._stopped or began >= self.options.stop_by:
             return None
         now = self.site.now() if self.site.clock else claim.clock_offset + int(began * SECOND)
-        if self._holds and any(now < self._holds.get(need.limit.name, 0) for need in claim.needs):
+        if self._holds and any(
+            now < self._holds.get(one, 0) for need in claim.needs for one in need.limit.names
+        ):
             return None
         if data.expires and has_expired(data, data.started or now):
             claim.outcome = outcomes.expired(now)

@@ -4,6 +4,7 @@ import pytest
 
 from pseudocron import (
     InvalidInput,
+    Retry,
     add_task_to_queue,
     current_job,
     on,
@@ -13,6 +14,7 @@ from pseudocron import (
     task,
 )
 from pseudocron.site.registry import registry
+from tests.support.spying import all_records
 
 
 def deploy(function, name, **options):
@@ -108,3 +110,24 @@ def test_a_name_means_one_task(options):
 def test_aliases_are_a_list():
     with pytest.raises(InvalidInput, match="list"):
         task(name="new", aliases="old")(lambda: None)
+
+
+def test_a_hold_outlasts_a_rename(local_jobs):
+    def call():
+        raise Retry(after=30, hold="old")
+
+    deploy(call, "old", concurrency=1).enqueue_many([{}] * 3)
+    assert local_jobs.drain() == 1
+    deploy(call, "new", concurrency=1, aliases=["old"])
+    assert [local_jobs.advance(29), local_jobs.advance(1)] == [0, 1]
+
+
+def test_a_debounced_key_is_freed_under_every_name(local_jobs, local_cron):
+    def index():
+        current_job().sleep("slow", 60)
+
+    deploy(index, "old").using(unique=1, debounce=5).enqueue()
+    local_jobs.advance(5)
+    deploy(index, "new", aliases=["old"]).using(unique=1, debounce=5).enqueue().cancel()
+    local_jobs.advance(60)
+    assert [one.key for one in all_records(local_cron) if one.key.startswith("unique:")] == []

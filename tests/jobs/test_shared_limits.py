@@ -111,6 +111,18 @@ def test_a_cancelled_costly_job_keeps_no_room(local_jobs, key):
     assert cheap.refresh().state == "done"
 
 
+def test_a_costly_job_behind_cheap_ones_of_its_key_gets_its_room(local_jobs, ran):
+    limit = Limit("tokens", key="customer", cost="tokens", rate=(3, 60))
+    call = task(name="call", limits=[limit])(lambda customer, tokens: ran.append(tokens))
+    call.enqueue("a", 1)
+    call.using(priority=1).enqueue("a", 3)
+    local_jobs.drain()
+    for _ in range(3):
+        call.enqueue("a", 1)
+    assert [local_jobs.drain(), local_jobs.advance(60), local_jobs.advance(60)] == [0, 1, 3]
+    assert ran == [1, 3, 1, 1, 1]
+
+
 def test_room_that_a_paused_job_cannot_use_is_soon_given_up(local_jobs):
     tokens = Limit("tokens", rate=(3, 60), cost="tokens")
     paused, other = (task(name=name, limits=[tokens])(lambda tokens: None) for name in ("paused", "other"))

@@ -112,7 +112,7 @@ def _draft_children(
     tags = [*parent.tags, *(options.get("tags") or ())]
     inherited = JobOptions(meta={**meta, **(options.get("meta") or {})}, tags=tags)
     try:
-        add(cast(Runtime, parent.site), name, payloads, options | inherited, draft)
+        add(cast(Runtime, parent.site), name, payloads, options | inherited, draft, is_child=True)
     except InvalidInput as error:
         raise Fail(f"map: {error}") from error
     return drafted[0]
@@ -130,6 +130,8 @@ def add(
     payloads: list[str],
     options: JobOptions,
     draft: enqueue.Drafter = enqueue.draft,
+    *,
+    is_child: bool = False,
 ) -> list[Job]:
     """`draft` makes the records to store. It may keep them, to store them later, and give none."""
     hook = hook_of(name)
@@ -142,7 +144,7 @@ def add(
         data.unique_for = data.unique_for or policy.unique_for
     if (request := serving.get()) and _waits_for_request(runtime, data, options):
         follow_request(data, request)
-    if META_FILTER in registry.handlers:
+    if META_FILTER in registry.handlers and not is_child:  # its parent's meta has been through the filter
         data.meta = encode_meta(
             apply_filters(META_FILTER, decode(data.meta or "{}")), "The job_meta filter's result"
         )

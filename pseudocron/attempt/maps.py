@@ -78,17 +78,17 @@ class _WaitAgain(_ParentsWrite):
     """For a map that was started earlier. It counts the children that are to end afresh."""
 
     batch: Batch
-    awaited: list[str]
-    retry: bool = False
+    unended: list[str]
+    to_retry: list[str] | None = None  # after the parent's own retry
 
     def apply(self, change: Change, record: Record, data: JobData) -> None:
         assert data.children
-        if self.retry:
-            actions.retry_children(change, self.awaited)
+        if self.to_retry is not None:
+            actions.retry_children(change, self.to_retry)
             data.children.run_again = False
-        change.load(self.awaited)
+        change.load(awaited := self.unended + (self.to_retry or []))
         change.ended_children.pop(record.key, None)  # the new count has those
-        found = filter(None, map(change.get, self.awaited))
+        found = filter(None, map(change.get, awaited))
         data.children.latest = self.batch
         data.children.unended = sum(not children.has_ended(child) for child in found)
 
@@ -145,7 +145,12 @@ class Map:
             raise error
         jobs = [read_job(record.body) for record in records]
         stored = self._steps.patiently(partial(attachments.read_results, self._store, jobs))
-        return [registry.load_result(batch.hook, decode(result or "null")) for result in stored]
+        load = registry.result_converter(batch.hook).load
+        try:
+            return [None if (value := decode(text or "null")) is None else load(value) for text in stored]
+        except Exception as error:
+            reason = f"does not fit its task's return annotation: {error}"
+        self._steps.end_with(StepFailure(f"The result of a child of the map {self._name!r} {reason}"))
 
     def _read(self, batch: Batch) -> list[Record]:
         found = self._steps.patiently(
@@ -158,12 +163,23 @@ class Map:
 
     def _wait_until_ended(self, batch: Batch, records: list[Record]) -> list[int]:
         """Returns the places of those that did not succeed."""
-        if unended := [record.key for record in records if not children.has_ended(record)]:
-            self._wait(_WaitAgain(batch, unended))
-        failed = [place for place, one in enumerate(records) if not one.lane.startswith(lanes.DONE)]
-        known = self._attempt.claim.data.children
-        if failed and known and known.run_again:
-            self._wait(_WaitAgain(batch, [records[place].key for place in failed], retry=True))
+        unended = [one for one in records if not children.has_ended(one)]
+        failed = [
+            place
+            for place, one in enumerate(records)
+            if children.has_ended(one) and not one.lane.startswith(lanes.DONE)
+        ]
+        awaited, known = [one.key for one in unended], self._attempt.claim.data.children
+        # A child that is still being cancelled is to run again too, so the retry first waits for its end.
+        if (
+            known
+            and known.run_again
+            and (failed or unended)
+            and not any(read_job(one.body).cancel for one in unended)
+        ):
+            self._wait(_WaitAgain(batch, awaited, [records[place].key for place in failed]))
+        if unended:
+            self._wait(_WaitAgain(batch, awaited))
         return failed
 
 

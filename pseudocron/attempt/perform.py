@@ -91,8 +91,8 @@ def _outcome(attempt: RunningAttempt, error: BaseException | None) -> Outcome:
     if error is None:
         outcome = Outcome("done", attempt.started, 0)
         if attempt.result is not None:
-            _keep_result(attempt, outcome)
-    else:
+            error = _keep_result(attempt, outcome)
+    if error is not None:
         outcome = _outcome_of_error(attempt, unwrap_steering(error))
         outcome.passed = attempt.claim.data.passed + attempt.passed
         if attempt.passed and attempt.result is not None:
@@ -109,14 +109,18 @@ def _outcome(attempt: RunningAttempt, error: BaseException | None) -> Outcome:
     return outcome
 
 
-def _keep_result(attempt: RunningAttempt, outcome: Outcome) -> None:
+def _keep_result(attempt: RunningAttempt, outcome: Outcome) -> Fail | None:
+    """Returns what the job fails with instead, if its result is needed and cannot be stored."""
     claim, result, attempt.result = attempt.claim, attempt.result, None
     try:
         outcome.result = encode(result, "result")
     except Exception as error:
+        if claim.data.parent:
+            return Fail(f"It ran, but its parent's map needs its result, which cannot be stored: {error}")
         outcome.error = storable(f"It succeeded, but its result was not kept: {error}")
         words = claim.id, claim.data.name, outcome.error
         attempt.site.log.seldom(f"result {claim.data.hook}", logging.WARNING, "Job %s (%s): %s", *words)
+    return None
 
 
 def _outcome_of_error(attempt: RunningAttempt, error: BaseException) -> Outcome:

@@ -158,8 +158,8 @@ class Steps:
         if self._waiter not in (None, waiter):
             self.end_with(
                 StepFailure(
-                    "A job cannot be in two sleeps or waits at once. Await one after the other, or use "
-                    "await_for_any"
+                    "A job cannot be in two sleeps, waits or maps at once. Await one after the other. For "
+                    "the first of several messages, use await_for_any"
                 )
             )
         self._waiter = waiter

@@ -56,7 +56,7 @@ _FIELDS: dict[str, Callable[[Job], object]] = {
     "tags": lambda job: job.tags,
     "parent": lambda job: job.parent_id,
     "created_at": lambda job: job.created_at,
-    "run_at": lambda job: job.run_at,
+    "run_at": lambda job: None if job.waiting_for and not job.waiting_for.until else job.run_at,
     "started_at": lambda job: job.started_at,
     "finished_at": lambda job: job.finished_at,
     "progress": lambda job: job.progress and mask(job.progress._asdict()),

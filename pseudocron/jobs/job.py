@@ -216,11 +216,11 @@ class Job(Generic[Result]):
 
     @property
     def progress(self) -> Progress | None:
-        """What it last reported, or None. While it waits for parents or children, how many have ended."""
+        """What it last reported, or None. For parents that it waits for, or children, how many have ended."""
         data = self.data
         if data.blockers and self.state == "waiting":
             return Progress(data.parents - data.blockers, data.parents, "")
-        if data.awaits_children and data.children and self.state == "waiting":
+        if data.children and ((data.awaits_children and self.state == "waiting") or not data.progress):
             count = data.children.latest.count
             return Progress(max(count - data.children.unended, 0), count, "")
         return Progress(*data.progress) if data.progress else None

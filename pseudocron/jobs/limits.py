@@ -8,19 +8,21 @@ then unblocks one other, and a rate unblocks as many as its window has room for.
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from pseudocron.jobs.outcomes import allowed_attempts, read_or_fail
 from pseudocron.jobs.transitions import Change, amend, due_time, leave_line, move
 from pseudocron.jobs.usage import GRACE, Line, Need, Reservation, Usage, read_usage, usage_key
 from pseudocron.model import lanes
-from pseudocron.model.job import JobData, read_job
+from pseudocron.model.job import TASK_PREFIX, JobData, read_job
 from pseudocron.model.limit import SHARED
 from pseudocron.model.record import FOREVER, SECOND, Record, to_body
+from pseudocron.site.registry import registry
 
 _DEEPEST = 50_000
 _CHUNK = 500
-_ASKS_AGAIN = 60 * SECOND  # at the latest, for a job that a rate has delayed, since a deploy may raise it
+_ASKS_AGAIN = 60 * SECOND  # at the latest, where a deploy or a pause may have made room unnoticed
 _RESERVATION_KEPT = 60 * SECOND  # on a limit that nothing else uses
 
 
@@ -160,7 +162,18 @@ class Limits:
         if 0 < reservation.until <= self._change.now:
             return True
         job = self._change.get(reservation.job)
-        return job is None or lanes.state_of(job.lane) not in ("waiting", "running")
+        if job is None or lanes.state_of(job.lane) != "waiting":
+            return job is None or lanes.state_of(job.lane) != "running"
+        hook, queue, *_ = lanes.waiting(job.lane)
+        pauses = [
+            lanes.name(lanes.PAUSED, "hook", name)
+            for name in registry.names_of(hook.removeprefix(TASK_PREFIX))
+        ]
+        return not self._paused.isdisjoint([*pauses, lanes.name(lanes.PAUSED, "queue", queue)])
+
+    @cached_property
+    def _paused(self) -> set[str]:
+        return set(self._change.store.lanes(lanes.PAUSED))
 
     def note_costs(self, needs: list[Need]) -> None:
         """So that the next claim takes about as many jobs as will fit."""
@@ -256,10 +269,16 @@ class Limits:
         # The unblocked jobs set the real time as they start. This one is in case they never do.
         if usage.unblocked:
             return self._change.now + (usage.span or GRACE)
-        return max(usage.opens, usage.reservation.until if usage.reservation else 0)
+        return max(self._opens(usage), usage.reservation.until if usage.reservation else 0)
+
+    def _opens(self, usage: Usage) -> int:
+        """If only a reservation keeps it closed, its job may be paused meanwhile."""
+        if usage.reservation and usage.room:
+            return min(usage.opens, self._change.now + _ASKS_AGAIN)
+        return usage.opens
 
     def _write(self, usage: Usage) -> None:
-        change, key, opens = self._change, usage.record_key, usage.opens
+        change, key, opens = self._change, usage.record_key, self._opens(usage)
         if usage.key and not usage.tag:
             # No job of this key has started, so its limit is not known. The first to start will write it.
             return

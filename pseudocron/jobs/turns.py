@@ -42,6 +42,10 @@ def _turn_key(line: str) -> str:
     return f"turn:{digest(line)}"
 
 
+def line_of(turn: Record) -> str:
+    return msgspec.json.decode(turn.body, type=str)
+
+
 def _turns_lane(prefix: str, lane: str) -> str:
     """For the task, queue and priority of any lane of jobs or turns."""
     return lanes.name(prefix, *lanes.waiting(lane)[:3], "")
@@ -105,6 +109,7 @@ class Rotation:
 
     def __init__(self, lane: str) -> None:
         self._first, self._next = first_turns_lane(lane), _turns_lane(lanes.NEXT_TURNS, lane)
+        self._spare = _SPARE_LINES
         self._last_turn = 0  # a time, which grows with each turn even if the clock does not
         # Claims in a row that served only those. A runner may start just one job, so the oldest is first.
         self._newcomers = 2
@@ -112,7 +117,7 @@ class Rotation:
     def take(self, change: Change, room: int, into: str) -> list[str] | None:
         """Move up to `room` jobs to the lane `into`, and return their keys. None if no line is left."""
         newest = self._newest(change, room)
-        oldest = change.scan([self._first, self._next], room + _SPARE_LINES)
+        oldest = change.scan([self._first, self._next], room + self._spare)
         if not oldest:
             return None
         lines = _merged(change, [*newest, *oldest])
@@ -124,11 +129,19 @@ class Rotation:
         turns = {job.lane: max(self._last_turn, change.now) + place for place, job in enumerate(jobs, 1)}
         for job in jobs:
             change.put(job.key, into, job.at, job.body)
-        for line, turn in lines.items():
-            if len(heads[line]) < depth and not any(change.is_unchanged(job.key) for job in heads[line]):
+        # An empty line keeps its place until its next turn comes. Or a key that queues one job at a time
+        # would be a newcomer each time.
+        last = max([place for place, line in enumerate(lines) if line in turns], default=0)
+        for place, (line, turn) in enumerate(lines.items()):
+            has_lost_place = len(jobs) < room or (place < last and line not in turns)
+            is_empty = len(heads[line]) < depth and not any(
+                change.is_unchanged(job.key) for job in heads[line]
+            )
+            if is_empty and has_lost_place:
                 change.delete(turn.key)
             elif line in turns:
                 change.put(turn.key, self._next, turns[line], turn.body)
+        self._spare = _SPARE_LINES if jobs else min(4 * self._spare, _CHUNK)
         self._last_turn = max(turns.values(), default=self._last_turn)
         self._newcomers = self._newcomers + 1 if newest and len(jobs) <= len(newest) else 0
         return [job.key for job in jobs]
@@ -142,11 +155,11 @@ class Rotation:
 
 def _merged(change: Change, turns: Sequence[Record]) -> dict[str, Record]:
     """The one turn record of each line, in this order. One that a bulk enqueue added gives way to it."""
-    line_of = {turn.key: msgspec.json.decode(turn.body, type=str) for turn in turns}
-    change.load(map(_turn_key, line_of.values()))
+    named = {turn.key: line_of(turn) for turn in turns}
+    change.load(map(_turn_key, named.values()))
     lines: dict[str, Record] = {}
     for turn in {turn.key: turn for turn in turns}.values():
-        line = line_of[turn.key]
+        line = named[turn.key]
         if turn.key == (key := _turn_key(line)):
             lines[line] = turn
             continue

@@ -5,6 +5,7 @@ empty if there is none. For a shared limit, or a job under an alias, it is "@" a
 """
 
 import math
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -233,7 +234,7 @@ def _cost(limit: TaskLimit, args: str, spread: bool) -> int:
         return 1
     what = f"cost for the limit {limit.name!r}"
     cost = read_from_args("cost", limit.cost, args, spread)
-    if type(cost) not in (int, float) or not cost >= 0:
+    if type(cost) not in (int, float, Decimal) or not float(cost) >= 0:
         raise Fail(f"Its {what} must be a number of 0 or more")
     if cost > limit.most:
         raise Fail(f"Its {what} is {cost:,}, and can never fit: the limit allows {limit.most:,}")

@@ -13,6 +13,7 @@ import msgspec
 
 from pseudocron.args.values import decode
 from pseudocron.jobs import attachments
+from pseudocron.jobs.usage import needs_of
 from pseudocron.model import lanes
 from pseudocron.model.checks import nearest
 from pseudocron.model.errors import Fail
@@ -132,6 +133,7 @@ def _compare(runtime: Runtime, ignored: Collection[str]) -> tuple[list[_Fault], 
 def _cause(one: _Stored) -> str:
     try:
         registry.check_args(one.data, decode(one.args))
+        needs_of(registry.policy(one.data.hook), one.args, one.data.spread)
     except Fail as error:
         return str(error)
     except Exception as error:  # its message may quote the args

@@ -8,11 +8,10 @@ from functools import cached_property
 from itertools import chain
 from typing import Literal, NamedTuple
 
-import msgspec
-
 from pseudocron.jobs import pauses
 from pseudocron.jobs.job import Job
 from pseudocron.jobs.snapshot import LeaseData, Snapshot, describe, read_lease
+from pseudocron.jobs.turns import line_of
 from pseudocron.jobs.usage import read_usage
 from pseudocron.model import lanes
 from pseudocron.model.job import TASK_PREFIX, read_job
@@ -169,7 +168,7 @@ class Reading:
             return []
         each = max(_MOST_FAIR_KEYS // len(turn_lanes), 1)
         if not self._every_key:
-            lines = [msgspec.json.decode(turn.body, type=str) for turn in store.heads(turn_lanes, each)]
+            lines = [line_of(turn) for turn in store.heads(turn_lanes, each)]
             heads = store.heads(lines, 1)
             if {_group(head.lane) for head in heads} == set(map(_group, turn_lanes)):
                 return heads

@@ -20,6 +20,7 @@ from types import CodeType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from pseudocron.args.classes import signature_of
+from pseudocron.args.converters import ANY, Converter
 from pseudocron.args.results import convert_result
 from pseudocron.args.signatures import Signature
 from pseudocron.args.values import decode, encode
@@ -412,12 +413,13 @@ class Registry:
             raise InvalidInput(str(error)) from None
         return text
 
+    def result_converter(self, hook: str) -> Converter:
+        """That of the hook's last callback whose return annotation needs a conversion."""
+        converters = [callback.signature.result for callback in self.callbacks(self.own_hook(hook))]
+        return next((one for one in reversed(converters) if one.converts), ANY)
+
     def load_result(self, hook: str, stored: Any) -> Any:
-        """A stored result, by the hook's last callback whose return annotation needs a conversion."""
-        for callback in reversed(self.callbacks(self.own_hook(hook))):
-            if callback.signature.result.converts:
-                return convert_result(callback.signature.result.load, stored)
-        return stored
+        return convert_result(self.result_converter(hook).load, stored)
 
     def is_async(self, hook: str) -> bool:
         handler = self.handlers.get(hook)

@@ -217,7 +217,7 @@ def test_a_second_wait_at_the_same_time_fails_the_job(async_flow, second, how, s
     job = async_flow.declare(program).enqueue()
     async_flow.resume(job.send("paid") if sent else job)
     assert (job.state, job.attempts) == ("failed", 1)
-    assert "two sleeps or waits at once" in job.error
+    assert "two sleeps, waits or maps at once" in job.error
 
 
 def test_so_does_one_in_another_thread(sync_flow):
@@ -226,7 +226,7 @@ def test_so_does_one_in_another_thread(sync_flow):
             pool.submit(current_job().wait_for, "paid").exception()
         await sync_flow.wait_for("cancelled")
 
-    assert "two sleeps or waits at once" in sync_flow.run(program).error
+    assert "two sleeps, waits or maps at once" in sync_flow.run(program).error
 
 
 def test_a_step_beside_a_sleep_finishes_once(async_flow):

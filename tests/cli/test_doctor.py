@@ -101,3 +101,10 @@ def test_status_lists_the_limits(cli, local_cron):
     assert "partner (shared by call): 1 of 2 started within 1 minute; open" in cli("status").stdout
     (limit,) = cli.json("status")["limits"]
     assert (limit["tasks"], limit["started"], limit["rate"], limit["full"]) == (["call"], 1, 2, False)
+
+
+def test_a_cost_that_no_longer_fits_is_an_error(cli, local_cron):
+    task(name="call", limits=[Limit("tokens", rate=(10, 60), cost="n")])(lambda n: n).using(delay=60).enqueue(
+        11
+    )
+    assert "can never fit" in cli("doctor", code=1).stdout

@@ -6,7 +6,17 @@ from dataclasses import dataclass
 
 import pytest
 
-from pseudocron import ChildFailed, Fail, NeedsReview, WrongState, current_job, find_jobs, get_job, task
+from pseudocron import (
+    ChildFailed,
+    Fail,
+    NeedsReview,
+    WrongState,
+    add_filter,
+    current_job,
+    find_jobs,
+    get_job,
+    task,
+)
 from pseudocron.attempt import maps
 from pseudocron.jobs.pruning import prune
 from pseudocron.model.errors import StoreError
@@ -421,3 +431,47 @@ def test_a_retry_goes_back_to_a_map_whose_failure_was_raised_after_another(local
     assert job.refresh().progress[:2] == (0, 1)
     local_jobs.advance(3600)
     assert job.refresh().result == [None]
+
+
+def test_a_child_whose_result_cannot_be_stored_fails(local_jobs):
+    job = parent_of(task(name="part")(lambda n: "x" * 2_000_000 * n)).enqueue(2)
+    local_jobs.drain()
+    assert states([job.refresh(), *job.children]) == ["failed", "done", "failed"]
+    assert "cannot be stored" in job.error
+
+
+def test_a_result_that_no_longer_fits_fails_the_parent(local_jobs):
+    @task
+    def part(n) -> Page:
+        return {"number": n}
+
+    job = parent_of(part).enqueue(1)
+    local_jobs.drain()
+    assert (job.refresh().state, "return annotation" in job.error) == ("failed", True)
+
+
+def test_the_meta_filter_does_not_undo_what_children_inherit(local_jobs, delayed):
+    tenants = iter(["acme", None])
+    add_filter("job_meta", lambda meta: {**meta, "tenant": next(tenants)})
+    job = parent_of(delayed).enqueue(1)
+    local_jobs.drain()
+    assert job.refresh().children[0].meta == {"tenant": "acme"}
+
+
+def test_a_retry_runs_the_failed_children_beside_one_that_a_person_retried(local_jobs):
+    broken = {0, 1}
+
+    @task
+    def part(n):
+        if n in broken:
+            raise Fail("unreadable")
+        current_job().sleep("slow", 60)
+
+    job = parent_of(part).enqueue(2)
+    local_jobs.drain()
+    broken.clear()
+    job.refresh().children[0].retry()
+    job.retry()
+    local_jobs.drain()
+    local_jobs.advance(60)
+    assert (job.refresh().state, job.progress[:2]) == ("done", (2, 2))

@@ -216,8 +216,8 @@ def test_debounce_holds_while_processes_race(address, tmp_path):
             assert all(one != following for one, following in pairwise(words))  # no two runs overlapped
 
 
-def test_a_new_dependant_does_not_cancel_an_approved_job(local_jobs):
-    @task
+def test_a_new_dependant_does_not_cancel_an_approved_job(local_jobs, declare):
+    @declare()
     def check():
         if not current_job().approval:
             raise NeedsReview("look")
@@ -227,6 +227,6 @@ def test_a_new_dependant_does_not_cancel_an_approved_job(local_jobs):
     check.using(unique=1, debounce=5).enqueue()
     local_jobs.drain()
     first.approve()
-    task(name="after")(lambda: None).using(after=first).enqueue()
+    declare(name="after")(lambda: None).using(after=first).enqueue()
     local_jobs.drain()
     assert first.refresh().state == "done"

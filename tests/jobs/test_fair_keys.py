@@ -100,6 +100,19 @@ def test_turns_hold_under_a_shared_rate(local_jobs, ran):
     assert sorted(ran) == ["a0", "a1", "a2", "a3", "a4", "b0", "b1", "b2"]
 
 
+def test_keys_that_queue_one_job_at_a_time_get_no_extra_turns(local_jobs, ran):
+    @task(fair_key="customer", concurrency=1)
+    def part(customer, n):
+        ran.append(customer)
+        local_jobs.clock.advance(1)
+        if customer != "bulk" and n < 20:
+            part.enqueue(customer, n + 1)
+
+    part.enqueue_many(many("bulk", 20) + many("a", 1) + many("b", 1))
+    local_jobs.drain()
+    assert all(9 <= ran[:30].count(customer) <= 11 for customer in ("bulk", "a", "b"))
+
+
 def test_children_take_turns(local_jobs, ran):
     part = task(name="part", fair_key="customer")(lambda customer, n: ran.append(f"{customer}{n}"))
     parent = task(name="parent", priority=-1)(

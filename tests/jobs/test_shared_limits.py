@@ -3,10 +3,22 @@
 import random
 import threading
 from collections import Counter
+from decimal import Decimal
 
 import pytest
 
-from pseudocron import InvalidInput, Limit, PseudoCron, Retry, current_job, find_jobs, pause, resume, task
+from pseudocron import (
+    InvalidInput,
+    Limit,
+    PseudoCron,
+    Retry,
+    current_job,
+    find_jobs,
+    pause,
+    resume,
+    run_due,
+    task,
+)
 from pseudocron.jobs.pruning import prune
 from pseudocron.model import lanes
 from pseudocron.site.registry import registry
@@ -123,16 +135,36 @@ def test_a_costly_job_behind_cheap_ones_of_its_key_gets_its_room(local_jobs, ran
     assert ran == [1, 3, 1, 1, 1]
 
 
-def test_room_that_a_paused_job_cannot_use_is_soon_given_up(local_jobs):
+@pytest.mark.parametrize("key", [None, "customer"])
+@pytest.mark.parametrize("paused", [{"name": "costly"}, {"queue": "slow"}])
+def test_a_paused_job_keeps_no_room(local_jobs, key, paused):
+    tokens = Limit("tokens", rate=(1000, 86_400), cost="tokens", key=key)
+    cheap, costly = (
+        task(name=name, limits=[tokens])(lambda customer, tokens: None) for name in ("cheap", "costly")
+    )
+    cheap.enqueue("a", Decimal("299.5"))
+    local_jobs.drain()
+    costly.using(queue="slow").enqueue("a", 900)
+    local_jobs.drain()
+    cheap.enqueue("a", 1)
+    assert local_jobs.advance(60) == 0
+    pause(**paused)
+    assert local_jobs.advance(60) == 1
+
+
+def test_room_that_a_job_cannot_use_is_soon_given_up(local_jobs):
     tokens = Limit("tokens", rate=(3, 60), cost="tokens")
-    paused, other = (task(name=name, limits=[tokens])(lambda tokens: None) for name in ("paused", "other"))
-    other.enqueue(2)
+    call = task(name="call", limits=[tokens])(lambda tokens: None)
+    call.enqueue(2)
     local_jobs.drain()
-    paused.enqueue(2)
+    call.using(queue="unserved").enqueue(2)
     local_jobs.drain()
-    pause("paused")
-    other.enqueue(2)
-    assert [local_jobs.advance(60), local_jobs.advance(2)] == [0, 1]
+    call.enqueue(2)
+    started = []
+    for seconds in 60, 2:
+        local_jobs.clock.advance(seconds)
+        started.append(run_due(queues=["default"]))
+    assert started == [0, 1]
 
 
 @pytest.mark.parametrize(

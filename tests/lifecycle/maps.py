@@ -33,10 +33,12 @@ def follow_map(world, runner_failed, job, call):
         return model.fail(job, for_good=True)
     if name not in job.steps:
         has_ended = all(child.has_ended for child in children)
-        if has_ended and failed and job.run_again:
+        is_cancelling = any(child.cancel_asked and not child.has_ended for child in children)
+        if failed and job.run_again and not is_cancelling:
             job.run_again = has_ended = False
-            for child in failed:
-                model.retry(model.jobs[child])
+            for child in [model.jobs[one] for one in failed]:
+                if child.has_ended:
+                    model.retry(child)
         if not has_ended:
             job.caught |= runner_failed
             return model.suspend(job, name, inf)

@@ -81,6 +81,10 @@ EFFECTS = {
         "The cancelled parent of {} will fail if it is retried, since its map needs every child.",
         "The cancelled parent of {} will fail if it is retried, since its map needs every child.",
     ),
+    "skip parent": Effect(
+        "{} will run although a job that it was to follow can never succeed.",
+        "{} will run although a job that it was to follow can never succeed.",
+    ),
     "needed": Effect(
         "{} will be refused, since a child is kept for its parent until that is done, cancelled or deleted.",
         asks=False,
@@ -110,6 +114,10 @@ class Forecast(msgspec.Struct):
     @property
     def must_ask(self) -> bool:
         return any(EFFECTS[effect].asks for effect in self.counts)
+
+    @property
+    def refused(self) -> int:
+        return sum(number for effect, number in self.counts.items() if not EFFECTS[effect].report)
 
     @property
     def times_out(self) -> bool:
@@ -163,6 +171,8 @@ def _is_readable(job: Job) -> bool:
 
 def _on_its_wait(job: Job, action: str, now: int) -> str:
     wait = current_wait(job, now)
+    if action == "retry":
+        return "skip parent" if job.data.doomed and job.data.run_if == "done" else ""
     if action != "run":
         return "drop wait" if wait and wait.kind == "message" else ""
     if not wait:

@@ -168,7 +168,7 @@ def count_matching(runtime: Runtime, where: Filter) -> int:
 def error_pattern(job: Job) -> str:
     """The first line of its error, less what differs between jobs that failed for one cause."""
     line = mask_text(job.data.error.partition("\n")[0][:1000])  # before `_VARYING` changes a secret's shape
-    return _VARYING.sub(lambda found: found["kept"] or "…", line)
+    return re.sub("…(,…)+", "…", _VARYING.sub(lambda found: found["kept"] or "…", line))  # as in 1,500
 
 
 def error_key(pattern: str) -> str:

@@ -1,13 +1,12 @@
 """Which limit holds a waiting job back, in what way, and until when."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
 from pseudocron.admin.limits import current_usage
 from pseudocron.jobs.job import Job
-from pseudocron.jobs.usage import Usage, key_of, read_usage, usage_key
+from pseudocron.jobs.usage import Usage, key_of, needs_of, read_usage, usage_key
 from pseudocron.model import lanes
 from pseudocron.model.checks import to_datetime
 from pseudocron.model.errors import Fail
@@ -33,6 +32,8 @@ class LimitReasons:
 
     def of(self, job: Job) -> str:
         """Of several limits, the one that is known to last longest. Empty if none holds it past its time."""
+        if error := self._misfit(job):
+            return f"It will fail when its turn comes. {error}"
         now, at = self._reading.now, job.record.at
         is_due = at <= now or job.record.lane.startswith(lanes.READY)
         found = list(self._obstacles(job))
@@ -45,6 +46,17 @@ class LimitReasons:
             return untimed[0]
         return self._behind_its_key(job) if _blocking_slot(job) else ""
 
+    def _misfit(self, job: Job) -> Fail | None:
+        policy = registry.policy(job.hook)
+        if any(limit.key or limit.cost for limit in policy.limits):
+            self._keyed += 1
+            try:
+                if self._keyed <= _MOST_JOBS_KEYED:
+                    needs_of(policy, job.encoded_args, job.data.spread)
+            except Fail as error:
+                return error
+        return None
+
     def _obstacles(self, job: Job) -> Iterator[_Obstacle]:
         for limit in registry.policy(job.hook).limits:
             if until := self._reading.snapshot.held_until(limit):
@@ -56,7 +68,6 @@ class LimitReasons:
     def _needs(self, job: Job) -> Iterator[tuple[TaskLimit, str]]:
         """Each of its limits, with its key's digest."""
         limits = registry.policy(job.hook).limits
-        self._keyed += any(limit.key for limit in limits)
         for limit in limits:
             if not limit.key:
                 yield limit, ""
@@ -65,8 +76,7 @@ class LimitReasons:
             if usage and (usage.owner, usage.concurrency) == (limit.owner, limit.concurrency):
                 yield limit, usage.key
             elif self._keyed <= _MOST_JOBS_KEYED:
-                with suppress(Fail):  # such a job starts, and fails with the reason
-                    yield limit, key_of(limit, job.encoded_args, job.data.spread)
+                yield limit, key_of(limit, job.encoded_args, job.data.spread)
 
     def _blocker(self, job: Job) -> Usage | None:
         """The key in whose line it is. That has no record until a job of the key has started."""

@@ -8,8 +8,8 @@ from pseudocron.jobs import pauses, search
 from pseudocron.jobs.pruning import prune as prune
 from pseudocron.jobs.snapshot import Snapshot, read_lease
 from pseudocron.model import lanes
-from pseudocron.model.checks import check_name, to_datetime
-from pseudocron.model.errors import WrongState
+from pseudocron.model.checks import check_name, nearest, to_datetime
+from pseudocron.model.errors import InvalidInput, WrongState
 from pseudocron.model.job import TASK_PREFIX
 from pseudocron.monitor.reading import name_of
 from pseudocron.runner.stats import Point as Point
@@ -103,6 +103,9 @@ def end_hold(runtime: Runtime, limit: str) -> str:
     """Returns what came of it, in words."""
     if pauses.end_hold(runtime, check_name(limit, "a limit's name")):
         return f"Ended the hold on {limit}. The job that asked for it still waits for its own retry."
+    known = {name for _, one in registry.limits() for name in one.names}
+    if known and limit not in known:
+        raise InvalidInput(f"This app has no limit named {limit!r}.{nearest(limit, known)}")
     return f"The limit {limit} is not held."
 
 

@@ -59,7 +59,7 @@ class Reasons:
 
     def _unserved(self, job: Job) -> str:
         if job.hook not in registry.handlers and not self._taken_lately(job.hook):
-            return "This app has no handler for it, and no other process has run one lately"
+            return "This app has no handler for it, and no other app is known to have one"
         queues = self._settings.queues
         if queues and job.queue not in queues and not self._candidates(job):
             return f"No process serves the queue {job.queue}"

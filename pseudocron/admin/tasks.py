@@ -132,7 +132,10 @@ def _figures(runtime: Runtime, sort: str, hooks: list[str], stored: _Lanes) -> d
 
 
 def _runs_in(reading: Reading, hook: str, policy: Policy) -> str:
-    unisolated = "on the event loop" if registry.is_async(hook) else "in threads"
+    unisolated = "in threads"
+    if registry.is_async(hook):
+        shares_loop = reading.runtime.loop or reading.runtime.settings.async_jobs
+        unisolated = "on the event loop" if shares_loop else "on an event loop for each job"
     if not policy.isolate:
         return unisolated
     for lane, until in reading.snapshot.heads.items():

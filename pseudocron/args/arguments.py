@@ -14,6 +14,8 @@ from pseudocron.model.errors import Fail, InvalidInput
 from pseudocron.model.limit import FromArgs
 
 POSITIONAL = "*args"  # the stored key for arguments whose names cannot be known
+# The key for arguments that are not JSON. The others beside it only describe them. A key like this is masked.
+OPAQUE = "*secret_body"
 
 
 class Arguments(Signature):
@@ -120,6 +122,15 @@ class Arguments(Signature):
                     raise self._refusal(error) from None
         return stored
 
+    def _refuse_unknown(self, kwargs: dict[str, Any]) -> None:
+        """Python would name only the argument that a mistyped name leaves missing."""
+        if len(self._signature.parameters) == len(self._known) and (unknown := kwargs.keys() - self._known):
+            name = min(unknown, key=str)
+            hint = nearest(str(name), self._known)
+            raise InvalidInput(
+                f"{self._name}(): got an unexpected keyword argument {name!r}{hint and '.'}{hint}"
+            ) from None
+
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if given := self._filled & kwargs.keys():
             raise InvalidInput(
@@ -132,5 +143,6 @@ class Arguments(Signature):
                 return {POSITIONAL: list(args), **kwargs} if args else kwargs
             self._signature.bind(*args, **kwargs)
         except TypeError as error:
+            self._refuse_unknown(kwargs)
             raise InvalidInput(f"{self._name}(): {error}") from None
         return dict(zip(self._order, args, strict=False)) | kwargs

@@ -16,7 +16,7 @@ from kombu import compression, serialization
 from kombu.exceptions import ContentDisallowed, DecodeError
 from kombu.utils import json as kombu_json
 
-from pseudocron.args.arguments import POSITIONAL
+from pseudocron.args.arguments import OPAQUE, POSITIONAL
 from pseudocron.args.classes import signature_of
 from pseudocron.args.values import encode
 from pseudocron.model.errors import Fail, InvalidInput
@@ -29,9 +29,8 @@ DESCRIPTIONS = "argsrepr", "kwargsrepr"
 UNREADABLE = ContentDisallowed, DecodeError
 
 _ENVELOPE = "*celery"  # the key in the args of one that is too large for the meta
-_BODY = "*secret_body"  # the dashboard masks a key like this, and could not mask what is inside
 _KWARGS = "*kwargs"
-_RESERVED = frozenset((POSITIONAL, _ENVELOPE, _BODY))
+_RESERVED = frozenset((POSITIONAL, _ENVELOPE, OPAQUE))
 _LARGEST_IN_META = 2000  # characters
 
 # These are left out of the envelope while they have these values.
@@ -102,7 +101,9 @@ def pack(message: Outgoing, task: Any, exchange: str, routing_key: str) -> tuple
     shown = {POSITIONAL: texts.get("argsrepr"), _KWARGS: texts.get("kwargsrepr")}
     if task and "argsrepr" not in described and any(map(is_secret, _parameters(task))):
         shown[POSITIONAL] = MASK  # in that text, positional args have no names
-    return _with_envelope({key: storable(str(text)) for key, text in shown.items()} | {_BODY: body}, envelope)
+    return _with_envelope(
+        {key: storable(str(text)) for key, text in shown.items()} | {OPAQUE: body}, envelope
+    )
 
 
 def _fits_json(value: object) -> bool:
@@ -167,9 +168,9 @@ def open_body(message: Incoming, accept: frozenset[str]) -> None:
     """If the app does not accept its type, this raises one of `UNREADABLE` and leaves it with no args."""
     args, kwargs, canvas = message.payload
     message.payload = [], {}, canvas
-    if _BODY in kwargs:
-        message.payload = from_text(kwargs[_BODY], accept, message.headers.get("compression"))
-        message.content_type = kwargs[_BODY][0]
+    if OPAQUE in kwargs:
+        message.payload = from_text(kwargs[OPAQUE], accept, message.headers.get("compression"))
+        message.content_type = kwargs[OPAQUE][0]
         return
     if message.content_type and JSON not in accept:
         serialization.loads("", JSON, "utf-8", accept=accept)

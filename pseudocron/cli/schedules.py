@@ -167,7 +167,7 @@ def list_(runtime: Runtime, due_now: bool, paused: bool, search: str | None, out
     """List declared schedules and those made for tasks, soonest first."""
     items = listed(runtime, schedules.SCHEDULES, search or "", paused)
     out.print((one for one in items if is_due(one) or not due_now), "No schedules match.")
-    if out.for_people:
+    if out.for_people and not (due_now or paused or search):
         note(f"Recurrences for events: {', '.join(named_schedules())}.")
 
 

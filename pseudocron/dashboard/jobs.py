@@ -255,6 +255,8 @@ def _question(runtime: Runtime, action: str, ids: list[str]) -> str | None:
     found = jobs.get_jobs(runtime, ids)
     chosen = [found[job_id] for job_id in ids if job_id in found]
     forecast = Forecast().add(foresee(runtime, chosen, action).values(), action)
+    if chosen and forecast.refused == len(chosen):
+        return None  # each refusal gives its own reason
     in_list = request.endpoint == "change-jobs"
     lacks_note = in_list and action in actions.TAKE_A_NOTE  # the list has no field for one
     if not (action == "delete" or len(ids) > 1 or forecast.must_ask or lacks_note):

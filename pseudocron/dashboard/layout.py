@@ -8,6 +8,7 @@ from typing import Any
 
 from flask import Flask, g, redirect, request
 from itsdangerous import BadData, URLSafeSerializer
+from markupsafe import Markup, escape
 from werkzeug.wrappers import Response
 
 from pseudocron.admin import actions, effects, jobs, operations
@@ -24,6 +25,7 @@ _MARGIN = 1000
 _LARGE_ARGS = 50_000  # characters; a list does not decode more than this for a one-line preview
 # Control characters, and those that reverse the text after them, which could mislead a reviewer.
 _INVISIBLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_EXACT_TIME = re.compile(r"(\d{4}-[01]\d-[0-3]\d) ([012]\d:[0-5]\d:[0-5]\d) UTC", re.ASCII)
 
 COUNT_CAP = 10_000  # pages show "10,000+" for more, since counting takes time
 _MINUTE = timedelta(minutes=1)
@@ -87,6 +89,11 @@ def _percent(share: float) -> str:
     return "over 99.9%" if 0.999 < share < 1 else f"{share:.1%}".replace(".0%", "%")
 
 
+def _with_times(sentence: str) -> Markup:
+    """Mark its exact times, so that the script shows them in the same zone as the page's others."""
+    return Markup(_EXACT_TIME.sub(r'<time data-exact datetime="\1T\2Z">\g<0></time>', str(escape(sentence))))
+
+
 def install(app: Flask, runtime: Runtime, gate: Access) -> None:
     assets = sorted(Path(__file__).with_name("static").iterdir())
     version = hashlib.sha256(b"".join(path.read_bytes() for path in assets)).hexdigest()[:12]
@@ -115,7 +122,8 @@ def install(app: Flask, runtime: Runtime, gate: Access) -> None:
         "plural": display.plural,
         "span": display.span_words,
         "relative": lambda moment: _roughly(moment, now(runtime)),
-        "exact": lambda moment: f"{moment:%Y-%m-%d %H:%M:%S} UTC",
+        "exact": display.exact_time,
+        "with_times": _with_times,
         "clock": lambda moment: f"{moment:%H:%M:%S.%f}"[:-3],
         "text": _preview_text,
         "value": _preview_value,

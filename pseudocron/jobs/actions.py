@@ -6,6 +6,7 @@ An action raises, and changes nothing, if the job's state or version does not al
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from pseudocron.args.arguments import OPAQUE
 from pseudocron.args.values import decode
 from pseudocron.jobs import attachments, children, dependencies, pruning, steps, unique
 from pseudocron.jobs.changes import change_for_app, change_jobs
@@ -199,6 +200,10 @@ def _apply(change: Change, request: Request, key: str, version: str | None) -> R
     decision = Decision(name, change.now, state, data.attempt_records, request.id, request.who, note)
     if name == "retry" and request.detail:
         decision.old_args = attachments.read_args(change.store, record, data)
+        if isinstance(old := decode(decision.old_args), dict) and OPAQUE in old:
+            raise WrongState(
+                f"Cannot edit job {job_id(key)}: its args only describe a message that is not JSON"
+            )
     data.decisions += 1
     changed = _ACTIONS[name](change, record, data, request.detail)
     add_decision(change, key, data, decision)
@@ -247,6 +252,8 @@ def _retry(change: Change, record: Record, data: JobData, args: str) -> Record:
         if holder := unique.holder_of(change, data, change.now):
             raise WrongState(f"Cannot retry: job {job_id(holder.key)} now holds its unique key")
         unique.take(change, record.key, data)
+    if record.lane.startswith(lanes.CANCELLED):
+        data.error = ""  # it said why the job was cancelled
     data.attempts = data.deaths = data.retries = data.cut_offs = 0
     steps.forget_uncaught_timeout(change, record.key, data)
     if args:
@@ -299,7 +306,7 @@ def _delete(change: Change, record: Record, data: JobData) -> None:
     if (parent := children.needed_by(change, data)) and not parent.lane.startswith(lanes.CANCELLED):
         raise WrongState(
             f"Cannot delete job {job_id(record.key)}: its parent {job_id(parent.key)} still needs it. "
-            "Cancel it instead, or first delete the parent"
+            f"{'Delete' if children.has_ended(record) else 'Cancel it instead, or delete'} the parent first"
         )
     move(change, "delete", record, data, change.now)
     pruning.erase(change, [(record, data)], keep_unique_for=False)

@@ -46,6 +46,8 @@ class Wait(Body):
     def words(self) -> str:
         if self.children:
             return f"Waits for its children: {self.name}"
+        if self.any_of:
+            return f"Waits for the message {' or '.join(map(repr, sorted(self.any_of)))}"
         return f"Waits for the message {self.name!r}" if self.message else f"Sleeps: {self.name}"
 
 

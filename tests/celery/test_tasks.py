@@ -17,6 +17,7 @@ from pseudocron import (
     NeedsReview,
     PseudoCron,
     StoreError,
+    WrongState,
     add_filter,
     current_job,
     find_jobs,
@@ -109,6 +110,20 @@ def test_a_secret_is_masked_in_all_that_is_shown(jobs, define, serializer, call)
     [job] = find_jobs(text="login")
     shown = masked_json([job.args, job.meta])
     assert "hunter2" not in shown and "gAS" not in shown
+
+
+def test_an_edit_reaches_the_task_or_is_refused(jobs, app, define):
+    app.conf.accept_content = ["json", "pickle"]
+    invert = define("invert", lambda n: 1 / n)
+    invert.delay(0)
+    invert.apply_async((0,), serializer="pickle")
+    jobs.drain()
+    plain, pickled = sorted(find_jobs(state="failed"), key=lambda job: job.id)
+    with pytest.raises(WrongState, match="only describe"):
+        pickled.retry(args=pickled.args | {"*args": "(4,)"})
+    plain.retry(args={"n": 4})
+    jobs.drain()
+    assert plain.refresh().state == "done"
 
 
 def test_args_that_the_sender_describes_stay_hidden_through_a_retry(jobs, app):

@@ -54,7 +54,7 @@ def test_a_failed_part_is_mended_and_its_parent_followed_to_the_end(shop, page):
     value = page.get_by_label("Its value")
     value.fill('"too ')
     messages.send(shop.runtime, job.refresh(), "other", None, "bo")
-    expect(page.get_by_text("A message from bo: other")).to_be_visible()
+    expect(page.get_by_text("Sent the message 'other' by bo")).to_be_visible()
     expect(value).to_be_focused()
     page.keyboard.type('late"')
     assert traceback.evaluate("one => one.open") == was_open
@@ -68,3 +68,14 @@ def test_a_failed_part_is_mended_and_its_parent_followed_to_the_end(shop, page):
     assert (job.refresh().result, errors) == ([["hunter2"] * 2, ["discard", "too late"]], [])
     page.get_by_role("link", name="user:7").press("Enter")
     expect(page.locator("tbody tr")).to_have_count(3)
+
+
+def test_a_reason_has_room_in_the_list_and_shows_local_time(shop, page):  # noqa: F811
+    task(name="call", rate=(1, 3600))(lambda: None).enqueue_many([{}] * 2)
+    task(name="wait")(lambda: current_job().wait_for("paid", timeout=86_400 * 300)).enqueue()
+    Harness(shop).drain()
+    page.set_viewport_size({"width": 768, "height": 800})
+    page.get_by_role("link", name="Jobs", exact=True).click()
+    reason = page.locator("td.detail", has_text="Held back")
+    expect(reason).to_contain_text("02:30:00 PM GMT+5:30")
+    assert reason.bounding_box()["width"] > 150

@@ -57,7 +57,7 @@ def test_ids_do_not(form):
 
 
 def test_bare_ids_do_not_unless_they_look_like_codes():
-    assert patterns("No order %s", [7, 123, 999, 4500, "ab12-450", "1,450"]) == {"No order …", "No order …,…"}
+    assert patterns("No order %s", [7, 123, 999, 4500, "ab12-450", "1,450"]) == {"No order …"}
 
 
 @pytest.fixture

@@ -90,6 +90,8 @@ def test_a_delete_names_the_dependants_that_it_cancels(shop, admin, part, linked
         in admin.press("Yes, delete").text
     )
     assert merge.refresh().state == "cancelled"
+    admin.open(f"job?id={merge.id}")
+    assert "will run although a job that it was to follow can never succeed" in admin.press("Retry").text
 
 
 def test_actions_on_a_parent_and_on_a_child_say_what_follows(admin, parent_of):
@@ -98,8 +100,7 @@ def test_actions_on_a_parent_and_on_a_child_say_what_follows(admin, parent_of):
     admin.open("jobs")
     assert "will go back to waiting, since a map" in admin.press("Run now", id=parent.id).text
     admin.open(f"job?id={first.id}")
-    assert "will be refused, since a child is kept" in admin.press("Delete").text
-    assert f"its parent {parent.id} still needs it" in admin.press("Yes, delete").text
+    assert f"its parent {parent.id} still needs it" in admin.press("Delete").text
     assert "will get ChildFailed" in admin.press("Cancel").text
     admin.press("Yes, cancel")
     admin.open(f"job?id={parent.id}")

@@ -38,7 +38,7 @@ def test_the_page_of_tasks_says_where_each_runs(admin):
     task(name="resize", isolate=True)(lambda: None)
     assert "runs in processes" in admin.open("tasks").text
     task(name="fetch")(fetch)
-    assert "fetch Queue default · runs on the event loop" in admin.open("tasks").text
+    assert "fetch Queue default · runs on an event loop for each job" in admin.open("tasks").text
 
 
 async def fetch(): ...
@@ -178,7 +178,7 @@ def test_limits_are_shown_with_their_use_and_their_tasks(shop, admin):
         task(name=name, limits=[partner])(lambda: None).enqueue()
     task(name="other", concurrency=3)(lambda: None)
     shop.run_due()
-    row = "<i>partner Shared by read, write 1 of 1 started within 1 minute Full has room in 1 minute"
+    row = "<i>partner Shared by read, write 1 of 1 started within 1 minute Full for now; has room in 1 minute"
     assert row in admin.open("tasks").text
     assert f"{row}2027-01-15 08:01:00 UTC other The task's own 0 of 3 running Open" in admin.open().text
     assert "other" not in admin.click("<i>partner").links

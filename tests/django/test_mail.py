@@ -89,6 +89,17 @@ TESTS = r"""
     def use_backend(monkeypatch, path):
         monkeypatch.setitem(vars(context.django_project.settings), "email_backend", path)
 
+    def test_an_edited_mail_goes_to_the_new_address(inbox, cron_harness):
+        inbox.replies = {EVE: "550 No such user"}
+        job = send(BOB, EVE)
+        cron_harness.drain()
+        with pytest.raises(InvalidInput, match="too"):
+            job.retry(args=job.args | {"too": [ADA]})
+        job.retry(args=job.args | {"to": [BOB, ADA], "subject": "Corrected"})
+        cron_harness.drain()
+        assert (job.refresh().state, [one.rcpt_tos for one in inbox]) == ("done", [[BOB], [ADA]])
+        assert (parsed(inbox[1])["Subject"], parsed(inbox[1])["To"]) == ("Corrected", f"{BOB}, {ADA}")
+
     def rich_mail(**options):
         message = EmailMultiAlternatives(
             gettext_lazy("Grüße"), "Héllo\n.\nFrom here", "Shop Müller <shop@example.com>", [f"Ädä <{ADA}>"],
@@ -281,7 +292,7 @@ def smtp():
 def test_mail_under_test(site):
     site.write("conftest.py", FIXTURES)
     site.write("test_mail.py", TESTS)
-    assert "18 passed" in site.run("-m", "pytest", "test_mail.py")
+    assert "19 passed" in site.run("-m", "pytest", "test_mail.py")
 
 
 def test_a_server_that_has_queued_no_mail_sends_it(site, smtp, postgres):

@@ -340,7 +340,7 @@ def test_children_are_kept_while_their_parent_may_need_them(local_jobs, local_cr
 @pytest.mark.parametrize(
     ("child", "many", "cause"),
     [
-        (lambda part: part, [{"n": 1}, {"m": 2}], "[1]: part(): missing a required argument: 'n'"),
+        (lambda part: part, [{"n": 1}, {"m": 2}], "[1]: part(): got an unexpected keyword argument 'm'"),
         (lambda part: part, [1], "must be a dict"),
         (lambda part: part, numbers(11), "up to 10 children"),
         (lambda part: part.using(unique="one"), numbers(2), "unique"),

@@ -195,3 +195,10 @@ def test_lines_that_were_emptied_raise_no_alarm_and_hide_none(local_cron, clock,
     assert problems(local_cron) == {}
     registry.set("my_execute_task_fair", [])
     assert problems(local_cron) == {}
+
+
+def test_a_job_that_can_never_fit_is_given_no_time(local_cron):
+    call = task(name="call", limits=[Limit("tokens", rate=(10, 60), cost="n")])(lambda n: None)
+    call.enqueue(10)
+    local_cron.run_due()
+    assert why(local_cron, call.enqueue(11)).startswith("It will fail when its turn comes. Its cost")

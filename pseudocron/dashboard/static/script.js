@@ -15,6 +15,7 @@ function showLocalTimes(root = document) {
   });
   for (const time of root.querySelectorAll("time")) {
     const moment = new Date(time.dateTime);
+    if (isNaN(moment)) continue;
     if (time.title) time.title = exact.format(moment);
     if ("exact" in time.dataset) time.textContent = exact.format(moment);
     if ("clock" in time.dataset) time.textContent = fine.format(moment);

@@ -116,7 +116,8 @@ def pack(message: Any) -> tuple[dict[str, Any], list[str]]:
     return shown | {"message_id": lasting["Message-ID"]}, chunks
 
 
-def read(job: Job) -> QueuedMessage:
+def read(job: Job, message_id: str, fields: dict[str, Any]) -> QueuedMessage:
+    """The stored mail, with what `pack` gave to be shown in place of its own."""
     chunks = steps.read_messages(job.site.store, job.record.key, MESSAGE)
     try:
         mail = msgspec.msgpack.decode(b"".join(b64decode(one[1:-1]) for one in chunks), type=_Mail)
@@ -129,8 +130,10 @@ def read(job: Job) -> QueuedMessage:
         alternatives=[EmailAlternative(_content(one), one.mimetype) for one in mail.alternatives],
         attachments=[_attachment(one) for one in mail.attachments],
         _left_out=mail.left_out,
-        _lasting_headers=mail.lasting_headers,
+        _lasting_headers=mail.lasting_headers | {"Message-ID": message_id},
     )
+    for name, value in fields.items():
+        setattr(message, name, list(value) if name in _ADDRESSES else value)
     return message
 
 

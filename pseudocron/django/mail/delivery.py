@@ -5,6 +5,7 @@ An error or its traceback may quote the mail. So none leaves `_deliver`, and the
 
 import logging
 import smtplib
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,8 @@ from pseudocron.context import current_runtime
 from pseudocron.django import MAIL_TASK
 from pseudocron.django.mail import content
 from pseudocron.model.errors import Fail
+
+Addresses = Sequence[str | None]  # Django leaves out the empty ones
 
 _ANYMAIL_REFUSALS = "invalid", "rejected", "failed"
 _TEMPORARY_HTTP = 408, 429
@@ -58,14 +61,26 @@ def real_backend(alias: str | None, fail_silently: bool = False) -> Any:
 
 
 @task(name=MAIL_TASK)
-def send_mail(mailer: str | None = None, **_shown: Any) -> Any:
+def send_mail(
+    message_id: str,
+    subject: object = "",
+    to: Addresses = (),
+    cc: Addresses = (),
+    bcc: Addresses = (),
+    from_email: str | None = None,
+    mailer: str | None = None,
+) -> Any:
+    """The args win over the stored mail, since an operator may have corrected them."""
     job = current_job()
+    fields = {"subject": subject, "to": to, "cc": cc, "bcc": bcc, "from_email": from_email}
     earlier = [Report(**stored) for _, stored in job.steps]
     report = earlier[-1] if earlier else Report()
     if not earlier or report.error or report.refused:
         # When a person retries the job, its attempts start again, and refused addresses get another try.
         refused = report.refused if job.attempt > 1 else {}
-        report = job.step(f"delivery {len(earlier) + 1}", _deliver, mailer, report.accepted, refused)
+        report = job.step(
+            f"delivery {len(earlier) + 1}", _deliver, mailer, message_id, fields, report.accepted, refused
+        )
     if report.error or report.refused:
         text = "; ".join(filter(None, [report.error, _listed(report.refused)]))
         if report.accepted:
@@ -81,10 +96,12 @@ def _listed(reasons: dict[str, str]) -> str:
     return "; ".join(f"{address}: {reason}" for address, reason in reasons.items())
 
 
-def _deliver(mailer: str | None, accepted: list[str], refused: dict[str, str]) -> Report:
+def _deliver(
+    mailer: str | None, message_id: str, fields: dict[str, Any], accepted: list[str], refused: dict[str, str]
+) -> Report:
     report, backend = Report(list(accepted), dict(refused)), None
     try:
-        message = content.read(current_job())
+        message = content.read(current_job(), message_id, fields)
         backend = real_backend(mailer)
         backend.open()
     except Exception as error:

@@ -126,7 +126,8 @@ class Rotation:
         rounds = (job for jobs in zip_longest(*heads.values()) for job in jobs if job)
         jobs = change.pick(list(islice(rounds, room)))
         # A line's place is that of its last job, so a round that was cut short goes on where it stopped.
-        turns = {job.lane: max(self._last_turn, change.now) + place for place, job in enumerate(jobs, 1)}
+        latest = max(self._last_turn, change.now, oldest[-1].at)
+        turns = {job.lane: latest + place for place, job in enumerate(jobs, 1)}
         for job in jobs:
             change.put(job.key, into, job.at, job.body)
         # An empty line keeps its place until its next turn comes. Or a key that queues one job at a time

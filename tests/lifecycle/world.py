@@ -22,7 +22,7 @@ TASKS = ["mail", "sync"]
 DECLARED, EVENT, SCHEDULED = "digest", "feed", "report"  # the last gets its schedule at run time
 INTERVAL = 60
 TAGS = ("user:1", "user:2")
-LONGEST_RUN_OF_TURNS = 2  # a key whose line has emptied comes back as a newcomer
+LONGEST_RUN_OF_TURNS = 2  # a newcomer may go ahead
 
 
 class World:
@@ -166,6 +166,7 @@ class World:
                 # An interrupted job keeps its place, and a suspect starts apart from the others.
                 is_turn = model.option(job, "fair_key") and not (job.was_interrupted or other.suspect)
                 is_passed_over = is_due and is_turn and other.account != job.account
+                is_passed_over = is_passed_over and self.seen[other.id].name == self.seen[job.id].name
                 other.passed_over = other.passed_over + 1 if is_passed_over else 0
                 assert other.passed_over <= LONGEST_RUN_OF_TURNS, f"{job} has taken the turn of {other}"
 
@@ -189,6 +190,8 @@ class World:
     def _catch_up(self):
         """Apply what runners may do whenever they look, where the product shows that they have."""
         self.seen = {job.id: job for job in self.cron.find_jobs(limit=10_000)}
+        # A child that expires wakes its parent, which a tick then finds due.
+        self._fail_unstarted([job for job in self.model.having("waiting") if job.mapped_by])
         for name, schedule in self.schedules.items():
             if (due := self._next_tick(name)) != schedule.due:
                 new, last = [job for job in self._unknown() if job.name == name], schedule.last
@@ -198,7 +201,10 @@ class World:
                     assert len(new) == 1, f"A tick of {name} gave the runs {new}"
                     schedule.add_run(new[0].id)
                 assert due == schedule.due, f"{name} has lost its phase"
-        for job in self.model.having("waiting"):
+        self._fail_unstarted(self.model.having("waiting"))
+
+    def _fail_unstarted(self, jobs):
+        for job in jobs:
             if job.id in self.seen and self.seen[job.id].state == "failed":
                 self.model.fail_unstarted(job)
 

@@ -70,10 +70,9 @@ def _lanes(site: Site, prefixes: Sequence[str], name: str | None, queue: str | N
         if not name and not queue:
             found += site.store.lanes(prefix)
             continue
-        # Other tasks may have a lane for each of many keys.
-        starts = (
-            [lanes.name(prefix, one, "") for one in hooks] if name and prefix == lanes.BLOCKED else [prefix]
-        )
+        # Other tasks may have a lane for each of many keys. A store may refuse a name that no task can have.
+        is_narrowed = prefix == lanes.BLOCKED and name and name.isprintable()
+        starts = [lanes.name(prefix, one, "") for one in hooks] if is_narrowed else [prefix]
         for lane in chain.from_iterable(map(site.store.lanes, starts)):
             hook, *rest = lanes.parts(prefix, lane)
             named = not name or prefix in lanes.STATES["running"] or hook in hooks

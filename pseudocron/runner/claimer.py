@@ -49,6 +49,7 @@ class Plan:
         self.reusable = good_for > 0
         self.good_until = monotonic() + good_for
         self.unfinished: int | None = None  # a priority whose dropped lanes may have due jobs left
+        self.met_lock = False  # a lane gave nothing, and may give nothing for as long as a lock lasts
         self.sparse = False  # the lanes hold few jobs each
 
     def drop(self, count: int, *, exhausted: bool) -> None:
@@ -61,7 +62,7 @@ class Plan:
     def usable(self) -> bool:
         if self.unfinished is None or not self.due_lanes:
             return bool(self.due_lanes)
-        return self.reusable and self.unfinished == self.due_lanes[0].priority
+        return (self.reusable or self.met_lock) and self.unfinished == self.due_lanes[0].priority
 
 
 class Claimer:
@@ -181,6 +182,7 @@ class Claimer:
         taken = self._claim(executor, group, due, room)
         if taken < room:
             plan.drop(len(group), exhausted=not bounded)
+            plan.met_lock = plan.met_lock or not taken
         plan.sparse = plan.reusable and taken < room // 4
         return taken
 

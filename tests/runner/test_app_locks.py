@@ -116,3 +116,15 @@ def test_a_caller_gives_up_with_the_reason(cron, address, monkeypatch):
     with locking(address, "option:name"), pytest.raises(StoreError, match="kept a record locked"):
         cron.update_option("name", 2)
     assert cron.get_option("name") == 1
+
+
+def test_a_locked_event_holds_up_no_later_job(cron, address, clock):
+    on("event")(lambda: None)
+    cron.schedule_single_event(clock(), "event")
+    event = cron.runtime.store.scan(list(cron.runtime.store.lanes("live|schedule|")), 1)[0]
+    plain = task(name="plain")(lambda: None)
+    delayed = plain.using(delay=1).enqueue()  # a spare thread tries only this one of its task
+    clock.advance(2)
+    job = plain.enqueue()
+    with locking(address, event.key, delayed.record.key), working(cron):
+        wait_for(lambda: states(cron, job) == ["done"], timeout=9)

@@ -180,11 +180,13 @@ class Limits:
         for need in sorted([one for one in needs if one.limit.cost], key=lambda one: one.cost):
             self.of(need).usual_cost = max(need.cost, 1)
 
-    def turn_away(self, record: Record, data: JobData, full: list[Need]) -> Record:
-        """Block a job that these limits have no room for, or hand it back."""
+    def turn_away(self, record: Record, data: JobData, needs: list[Need], full: list[Need]) -> Record:
+        """Block a job that the `full` ones of its limits have no room for, or hand it back."""
         change, keyed = self._change, next((need for need in full if need.key), None)
+        # Two jobs that each had room kept in one limit would wait for each other's.
+        rivals = [one for need in needs if (one := self.of(need).reservation) and one.job != record.key]
         for need in [keyed] if keyed else full:
-            self._reserve(record.key, data, need)
+            self._reserve(record.key, data, need, may_begin=not rivals)
         if keyed is None:
             at = due_time(record, data, change.now)
             if data.reserves:  # its lane stays open while room is kept for another job
@@ -204,9 +206,9 @@ class Limits:
         usage.add_line(data.hook, data.queue, data.priority)
         return blocked
 
-    def _reserve(self, job_key: str, data: JobData, need: Need) -> None:
+    def _reserve(self, job_key: str, data: JobData, need: Need, *, may_begin: bool) -> None:
         usage = self.of(need)
-        if need.limit.cost and usage.reservation is None:
+        if may_begin and need.limit.cost and usage.reservation is None:
             usage.reservation = Reservation(job_key, need.cost)
         if (reservation := usage.reservation) is None:
             return
@@ -365,7 +367,7 @@ def admit(change: Change, applicants: list[Applicant], room: int, free: int, lea
             continue
         data = read_job(record.body)
         if full := [need for need in needs if not limits.of(need).fits(record.key, need.cost)]:
-            turned_away.append(limits.turn_away(record, data, full))
+            turned_away.append(limits.turn_away(record, data, needs, full))
         elif data.cancel or len(admitted) >= room:
             turned_away.append(move(change, "requeue", record, data, due_time(record, data, change.now)))
         else:

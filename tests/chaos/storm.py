@@ -127,6 +127,15 @@ def _settled(cron, person):
     return not any(count_jobs(cron.runtime, state, limit=1) for state in states) and not person.is_needed()
 
 
+def _wait_for_the_backlog(cron, person):
+    """The limits let a long run's backlog go only slowly, so wait for as long as jobs get done."""
+    done = -1
+    while done < (done := count_jobs(cron.runtime, "done")):
+        with suppress(AssertionError):  # the audit names the jobs that are left
+            wait_for(lambda: _settled(cron, person), 30)
+            return
+
+
 def _check_nothing_leaks(cron):
     """Delete every job. What is left then must belong to a runner, or be due to go by itself."""
 
@@ -171,8 +180,7 @@ def run(folder, address, jobs, faults, seed, *, isolation=True):
         storm = Storm(cron, crew, address, proxy, seed, isolation)
         storm.blow(jobs, faults, DECK + JOB_KILLS if isolation else DECK)
         storm.finish_deploy()
-        with suppress(AssertionError):  # the audit names the jobs that are left
-            wait_for(lambda: _settled(cron, storm.person), 60)
+        _wait_for_the_backlog(cron, storm.person)
         report = audit(cron, crew, storm.faults, isolation, storm.person.stopped)
         report.problems = report.problems or _check_nothing_leaks(cron)
         return report

@@ -123,6 +123,15 @@ def test_a_cancelled_costly_job_keeps_no_room(local_jobs, key):
     assert cheap.refresh().state == "done"
 
 
+def test_two_costly_jobs_do_not_wait_for_each_others_room(local_cron, clock):
+    limits = [Limit(name, rate=(4, 60), cost=name) for name in ("read", "written")]
+    call = task(name="call", limits=limits)(lambda read, written: None)
+    call.enqueue_many({"read": read, "written": written} for read, written in [(2, 2), (4, 1), (1, 4)])
+    for _ in range(3):
+        assert run_due() == 1
+        clock.advance(60)
+
+
 def test_a_costly_job_behind_cheap_ones_of_its_key_gets_its_room(local_jobs, ran):
     limit = Limit("tokens", key="customer", cost="tokens", rate=(3, 60))
     call = task(name="call", limits=[limit])(lambda customer, tokens: ran.append(tokens))

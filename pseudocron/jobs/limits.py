@@ -22,7 +22,7 @@ from pseudocron.site.registry import registry
 
 _DEEPEST = 50_000
 _CHUNK = 500
-_ASKS_AGAIN = 60 * SECOND  # at the latest, where a deploy or a pause may have made room unnoticed
+ASKS_AGAIN = 60 * SECOND  # at the latest, where a deploy or a pause may have made room unnoticed
 _RESERVATION_KEPT = 60 * SECOND  # on a limit that nothing else uses
 
 
@@ -200,7 +200,7 @@ class Limits:
         elif data.slot and change.now < usage.opens < FOREVER:
             # It is first in line for another key. If we blocked it on this rate, the next job would be
             # unblocked and blocked in turn, and so on. So it only waits for the rate.
-            return move(change, "requeue", record, data, min(usage.opens, change.now + _ASKS_AGAIN))
+            return move(change, "requeue", record, data, min(usage.opens, change.now + ASKS_AGAIN))
         blocked = move(change, "block", record, data, record.at, slot=slot)
         self._unblocker.note_blocked(blocked.lane)
         usage.add_line(data.hook, data.queue, data.priority)
@@ -276,7 +276,7 @@ class Limits:
     def _opens(self, usage: Usage) -> int:
         """If only a reservation keeps it closed, its job may be paused meanwhile."""
         if usage.reservation and usage.room:
-            return min(usage.opens, self._change.now + _ASKS_AGAIN)
+            return min(usage.opens, self._change.now + ASKS_AGAIN)
         return usage.opens
 
     def _write(self, usage: Usage) -> None:

@@ -36,7 +36,7 @@ def holder_of(transaction: Transaction, data: JobData, now: int) -> Record | Non
     keys = [key_of(data, hook) for hook in registry.hooks_of(data.hook)]
     transaction.load(keys)
     holders = (_holder(transaction, record, now) for record in map(transaction.get, keys) if record)
-    return next(filter(None, holders), None)
+    return max(filter(None, holders), key=lambda job: job.key, default=None)  # the newest
 
 
 def _holder(transaction: Transaction, record: Record, now: int) -> Record | None:

@@ -57,7 +57,7 @@ class Poller:
     ) -> None:
         self._site, self._schedules, self._reporter = site, schedules, reporter
         self._rescuer, self._processes = rescuer, processes
-        self._unblocked: set[str] = set()  # lanes of limits that an earlier deploy had
+        self._unblock_at: dict[str, int] = {}  # for lanes of limits that an earlier deploy had
 
     def lock_keys(self, queues: Collection[str] | None) -> list[str]:
         name = self._schedules.signature(queues)
@@ -94,6 +94,7 @@ class Poller:
             writes.append(partial(self._schedules.tick, until))
         times = [later, tick, snapshot.heads.get(lanes.EXPIRIES, FOREVER)]
         times += [snapshot.heads[lane] for lane in snapshot.key_limits]
+        times += [self._unblock_at.get(lane, 0) for lane in snapshot.key_limits]
         if isolates:
             due_lanes, write, watch = self._processes.divide(snapshot, due_lanes, queues)
             if write:
@@ -123,7 +124,7 @@ class Poller:
         for lane in snapshot.key_limits:
             if (is_current := _is_current(lane)) is None:
                 continue
-            if not is_current and lane not in self._unblocked:
+            if not is_current and self._unblock_at.get(lane, 0) <= snapshot.now:
                 found.append(partial(self._unblock_some, lane))
             elif snapshot.heads[lane] <= snapshot.now:
                 found.append(partial(change_jobs, site, partial(limits.reopen_some, lane=lane)))
@@ -137,13 +138,13 @@ class Poller:
                 self._reporter.signals.announce(job, None)
 
     def _unblock_some(self, lane: str) -> None:
-        """Free the jobs that an earlier deploy's limits blocked. Only once, as old code may block more."""
+        """Free the jobs that an earlier deploy's limits blocked. Seldom, as old code may block more."""
         change_jobs(self._site, partial(limits.unblock_some, lane=lane))
         if not self._site.store.count([lane], 1):
-            self._unblocked.add(lane)
+            self._unblock_at[lane] = self._site.now() + limits.ASKS_AGAIN
 
     def forget_store(self) -> None:
-        self._unblocked.clear()
+        self._unblock_at.clear()
 
 
 def _is_current(lane: str) -> bool | None:

@@ -112,6 +112,16 @@ def test_aliases_are_a_list():
         task(name="new", aliases="old")(lambda: None)
 
 
+def test_a_debounce_finds_the_newest_job_after_a_rename_is_undone(local_jobs):
+    def index():
+        current_job().sleep("slow", 60)
+
+    deploy(index, "old").using(unique=1, debounce=5).enqueue()
+    local_jobs.advance(5)
+    newest = deploy(index, "new", aliases=["old"]).using(unique=1, debounce=5).enqueue()
+    assert deploy(index, "old", aliases=["new"]).using(unique=1, debounce=5).enqueue() == newest
+
+
 def test_a_hold_outlasts_a_rename(local_jobs):
     def call():
         raise Retry(after=30, hold="old")

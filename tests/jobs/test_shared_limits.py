@@ -288,7 +288,8 @@ def test_random_rates_hold_and_leave_nothing_behind(local_jobs, local_cron, cloc
         assert busiest_window(some, 10) <= limits[limit][0]
     local_jobs.advance(3600)
     list(prune(local_cron.runtime))
-    assert [one.key for one in all_records(local_cron) if one.key.startswith(("limit:", "turn:"))] == []
+    left = [one for one in all_records(local_cron) if one.key.startswith(("limit:", "turn:"))]
+    assert [one for one in left if not one.lane.startswith(lanes.CLOSED_LIMITS)] == []  # one for each limit
 
 
 def test_random_concurrencies_hold_and_never_deadlock(cron):

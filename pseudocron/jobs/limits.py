@@ -65,7 +65,7 @@ class Unblocker:
         change, kept = self._change, usage.reservation
         if kept is None or usage.room < kept.cost:
             return
-        kept.until = kept.until or change.now + GRACE
+        usage.start_grace(change.now)
         record = change.get(kept.job)
         if record and record.lane in map(usage.lane_of, usage.lines):
             self._unblock_heads(_Vacancy(usage, "", "", 1), record.lane, [record])
@@ -180,19 +180,21 @@ class Limits:
         for need in sorted([one for one in needs if one.limit.cost], key=lambda one: one.cost):
             self.of(need).usual_cost = max(need.cost, 1)
 
-    def turn_away(self, record: Record, data: JobData, needs: list[Need], full: list[Need]) -> Record:
-        """Block a job that the `full` ones of its limits have no room for, or hand it back."""
-        change, keyed = self._change, next((need for need in full if need.key), None)
-        # Two jobs that each had room kept in one limit would wait for each other's.
-        rivals = [one for need in needs if (one := self.of(need).reservation) and one.job != record.key]
-        for need in [keyed] if keyed else full:
-            self._reserve(record.key, data, need, may_begin=not rivals)
+    def turn_away(self, record: Record, data: JobData, full: list[Need]) -> Record:
+        """Block a job that these limits have no room for, or hand it back."""
+        change = self._change
+        taken = [need for need in full if (kept := self.of(need).reservation) and kept.job != record.key]
+        keyed = next((need for need in taken + full if need.key), None)
+        if taken:
+            # Two jobs that each had room kept in one limit would wait for each other's.
+            self._end_reservations(record.key, data)
+            for need in taken:
+                self.of(need).start_grace(change.now)
+        else:
+            for need in [keyed] if keyed else full:
+                self._reserve(record.key, data, need)
         if keyed is None:
-            at = due_time(record, data, change.now)
-            if data.reserves:  # its lane stays open while room is kept for another job
-                kept = [self.of(need).reservation for need in full]
-                at = max([at, *[one.until for one in kept if one and one.job != record.key]])
-            return move(change, "requeue", record, data, at)
+            return move(change, "requeue", record, data, due_time(record, data, change.now))
         usage, slot = self.of(keyed), keyed.slot_for(data.hook)
         if data.slot == slot:
             # It was first in line, and another job took the slot. That one unblocks the next as it ends.
@@ -206,16 +208,15 @@ class Limits:
         usage.add_line(data.hook, data.queue, data.priority)
         return blocked
 
-    def _reserve(self, job_key: str, data: JobData, need: Need, *, may_begin: bool) -> None:
-        usage = self.of(need)
-        if may_begin and need.limit.cost and usage.reservation is None:
-            usage.reservation = Reservation(job_key, need.cost)
-        if (reservation := usage.reservation) is None:
-            return
-        if reservation.job == job_key:
+    def _reserve(self, job_key: str, data: JobData, need: Need) -> None:
+        if need.limit.cost:
+            self.of(need).reservation = Reservation(job_key, need.cost)
             data.reserves = tuple(sorted({*data.reserves, need.slot_for(data.hook)}))
-        elif usage.room >= reservation.cost and not reservation.until:
-            reservation.until = self._change.now + GRACE
+
+    def _end_reservations(self, job_key: str, data: JobData) -> None:
+        for slot in data.reserves:
+            self.get(data.hook, slot).end_reservation(job_key)
+        data.reserves = ()
 
     def enter(self, key: str, data: JobData, needs: list[Need], starts_at: int, *, exact: bool) -> None:
         """Let a job in. Call this once all of its needs fit. Unless `exact`, a rate adds its margin."""
@@ -226,9 +227,7 @@ class Limits:
             usage.enter(key, need.cost, starts_at if exact else starts_at + usage.margin)
             if usage.concurrency:
                 data.holds += (slot,)
-        for slot in data.reserves:  # a deploy may have taken its task out of that limit
-            self.get(data.hook, slot).end_reservation(key)
-        data.reserves = ()
+        self._end_reservations(key, data)  # also in a limit that a deploy has taken its task out of
         if data.slot:
             leave_line(self._change, data)  # its task's key has changed
 
@@ -367,7 +366,7 @@ def admit(change: Change, applicants: list[Applicant], room: int, free: int, lea
             continue
         data = read_job(record.body)
         if full := [need for need in needs if not limits.of(need).fits(record.key, need.cost)]:
-            turned_away.append(limits.turn_away(record, data, needs, full))
+            turned_away.append(limits.turn_away(record, data, full))
         elif data.cancel or len(admitted) >= room:
             turned_away.append(move(change, "requeue", record, data, due_time(record, data, change.now)))
         else:

@@ -182,6 +182,11 @@ class Usage(Body):
             else:
                 starts.append((end, cost))
 
+    def start_grace(self, now: int) -> None:
+        """Once the job that room is kept for fits, it has only so long to take it."""
+        if self.reservation and self.room >= self.reservation.cost and not self.reservation.until:
+            self.reservation.until = now + GRACE
+
     def end_reservation(self, job_key: str) -> None:
         if self.reservation and self.reservation.job == job_key:
             self.reservation = None

@@ -132,6 +132,15 @@ def test_two_costly_jobs_do_not_wait_for_each_others_room(local_cron, clock):
         clock.advance(60)
 
 
+def test_a_job_that_does_not_fit_rests_while_room_is_kept_in_its_other_limit(local_jobs):
+    first, second = (Limit(name, rate=(4, 60), cost=name, key="customer") for name in ("read", "written"))
+    call = task(name="call", limits=[first, second])(lambda customer, read, written: None)
+    for read, written in (2, 2), (0, 4), (3, 0):
+        job = call.enqueue("a", read, written)
+        local_jobs.drain()
+    assert (job.refresh().state, job.data.claims) == ("waiting", 1)
+
+
 def test_a_costly_job_behind_cheap_ones_of_its_key_gets_its_room(local_jobs, ran):
     limit = Limit("tokens", key="customer", cost="tokens", rate=(3, 60))
     call = task(name="call", limits=[limit])(lambda customer, tokens: ran.append(tokens))

@@ -15,11 +15,10 @@ def _must_stop(world, job):
 
 
 def _stop(model, job, failed):
+    job.caught |= failed  # neither a cancel nor a time limit forgets a failure
     if job.cancel_asked:
-        job.caught |= failed
         model.move(job, "cancelled")
     else:
-        job.caught -= failed
         model.fail(job)
 
 

@@ -256,6 +256,8 @@ class Claimer:
             if applying:
                 turned_away = self._admit([one for one in applying if one.chain], room, executor.free)
                 claims = [one for one in claims if one not in turned_away]
+                if len(claims) > room:  # one that a limit has let in must stay, or it would waste a start
+                    claims.sort(key=lambda one: not one.needs)
             if surplus := claims[room:]:
                 # Hand them back now. Without threads, nothing more is written until the next job has ended.
                 claims = claims[:room]

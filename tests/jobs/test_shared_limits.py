@@ -141,6 +141,18 @@ def test_a_job_that_does_not_fit_rests_while_room_is_kept_in_its_other_limit(loc
     assert (job.refresh().state, job.data.claims) == ("waiting", 1)
 
 
+def test_a_job_that_was_let_in_is_not_handed_back_for_one_without_limits(local_jobs):
+    call = task(name="call", limits=[Limit("each", rate=(1, 3600), key="customer")])(lambda customer: None)
+    jobs = [
+        call.enqueue("a"),
+        call.enqueue("a"),
+        task(name="plain")(lambda: None).enqueue(),
+        call.enqueue("b"),
+    ]
+    local_jobs.drain()
+    assert [job.refresh().state for job in jobs] == ["done", "waiting", "done", "done"]
+
+
 def test_a_costly_job_behind_cheap_ones_of_its_key_gets_its_room(local_jobs, ran):
     limit = Limit("tokens", key="customer", cost="tokens", rate=(3, 60))
     call = task(name="call", limits=[limit])(lambda customer, tokens: ran.append(tokens))

@@ -203,11 +203,13 @@ class Launcher:
 
     def terminate(self) -> None:
         """Have the running jobs handed back now, and wait for that."""
-        children = dict(self._children)
-        for child in children.values():
-            child.process.send_signal(signal.SIGINT)
-        for thread in children:
-            thread.join(watchdog.KILL_AFTER + 1)
+        children, deadline = dict(self._children), monotonic() + watchdog.KILL_AFTER + 1
+        # A signal that closely follows another may go to a thread other than the main one. If the main thread
+        # is blocked, Python then runs no handler until the next signal.
+        while (left := [thread for thread in children if thread.is_alive()]) and monotonic() < deadline:
+            for thread in left:
+                children[thread].process.send_signal(signal.SIGINT)
+            left[0].join(1)
 
 
 def _start(orders: dict[str, Any], folder: str) -> _Child:

@@ -5,14 +5,13 @@ from pseudocron.admin.actions import check_version
 from pseudocron.admin.jobs import Job
 from pseudocron.admin.reasons import Reasons
 from pseudocron.args.values import encode
-from pseudocron.jobs import actions
+from pseudocron.jobs import actions, steps
 from pseudocron.jobs.actions import Decision
 from pseudocron.jobs.changes import change_jobs
 from pseudocron.jobs.transitions import Change, amend
 from pseudocron.model.checks import check_name
 from pseudocron.model.errors import WrongState
 from pseudocron.model.job import storable
-from pseudocron.model.record import new_id
 from pseudocron.monitor.display import masked_json
 from pseudocron.runtime import Runtime
 
@@ -30,7 +29,7 @@ def send(
     With `version`, it is refused unless the job is still in that very wait, so a form sends only once.
     """
     check_version(version)
-    key, message_key = job.record.key, f"sent:{new_id()}"
+    key, message_key = job.record.key, steps.new_message_key()
     message = check_name(name, "a message's name", 150), encode(value, "the message")
     note = "" if value is None else storable(masked_json(value), 1000)
 

@@ -103,7 +103,7 @@ def end_hold(runtime: Runtime, limit: str) -> str:
     """Returns what came of it, in words."""
     if pauses.end_hold(runtime, check_name(limit, "a limit's name")):
         return f"Ended the hold on {limit}. The job that asked for it still waits for its own retry."
-    known = {name for _, one in registry.limits() for name in one.names}
+    known = registry.limit_names()
     if known and limit not in known:
         raise InvalidInput(f"This app has no limit named {limit!r}.{nearest(limit, known)}")
     return f"The limit {limit} is not held."

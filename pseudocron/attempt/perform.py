@@ -131,7 +131,7 @@ def _outcome_of_error(attempt: RunningAttempt, error: BaseException) -> Outcome:
 
 def _outcome_with_hold(attempt: RunningAttempt, error: Retry, name: str) -> Outcome:
     """The hold stands even if this job has used up its retries."""
-    if name not in (known := {one for _, limit in registry.limits() for one in limit.names}):
+    if name not in (known := registry.limit_names()):
         unknown = InvalidInput(
             f"Retry's hold names {name!r}, and no task has that limit.{nearest(name, known)}"
         )

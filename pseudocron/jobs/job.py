@@ -19,7 +19,7 @@ from pseudocron.model.checks import Span, check_name, to_datetime, to_span
 from pseudocron.model.errors import Fail, InvalidInput, JobNotFound
 from pseudocron.model.job import KEY, JobData, OutcomeKind, State, attempt_keys, read_attempt, read_job
 from pseudocron.model.policy import UNLIMITED
-from pseudocron.model.record import FOREVER, SECOND, Record, new_id
+from pseudocron.model.record import FOREVER, SECOND, Record
 from pseudocron.site.registry import registry
 from pseudocron.site.site import Site
 from pseudocron.util.coroutines import in_thread, sleep_through, twin
@@ -375,7 +375,11 @@ class Job(Generic[Result]):
 
         `value` may be anything that args can be. Raises `WrongState` once the job is done or cancelled.
         """
-        message = f"sent:{new_id()}", check_name(name, "a message's name", 150), encode(value, "the message")
+        message = (
+            steps.new_message_key(),
+            check_name(name, "a message's name", 150),
+            encode(value, "the message"),
+        )
         return self._become(
             change_for_app(self.site, lambda change: actions.send_message(change, self.record.key, *message))
         )

@@ -12,13 +12,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from pseudocron.jobs.outcomes import allowed_attempts, read_or_fail
+from pseudocron.jobs.snapshot import pause_lanes
 from pseudocron.jobs.transitions import Change, amend, due_time, leave_line, move
 from pseudocron.jobs.usage import GRACE, Line, Need, Reservation, Usage, read_usage, usage_key
 from pseudocron.model import lanes
-from pseudocron.model.job import TASK_PREFIX, JobData, read_job
+from pseudocron.model.job import JobData, read_job
 from pseudocron.model.limit import SHARED
 from pseudocron.model.record import FOREVER, SECOND, Record, to_body
-from pseudocron.site.registry import registry
 
 _DEEPEST = 50_000
 _CHUNK = 500
@@ -165,11 +165,7 @@ class Limits:
         if job is None or lanes.state_of(job.lane) != "waiting":
             return job is None or lanes.state_of(job.lane) != "running"
         hook, queue, *_ = lanes.waiting(job.lane)
-        pauses = [
-            lanes.name(lanes.PAUSED, "hook", name)
-            for name in registry.names_of(hook.removeprefix(TASK_PREFIX))
-        ]
-        return not self._paused.isdisjoint([*pauses, lanes.name(lanes.PAUSED, "queue", queue)])
+        return not self._paused.isdisjoint(pause_lanes(hook, queue))
 
     @cached_property
     def _paused(self) -> set[str]:

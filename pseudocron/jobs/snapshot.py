@@ -111,12 +111,10 @@ class Snapshot:
         site.clock_watch.observe(self.now)
 
     def is_paused(self, hook: str, queue: str) -> bool:
-        return self.is_task_paused(hook) or ("queue", queue) in self.paused
+        return not self.heads.keys().isdisjoint(pause_lanes(hook, queue))
 
     def is_task_paused(self, hook: str) -> bool:
-        return any(
-            ("hook", name) in self.paused for name in registry.names_of(hook.removeprefix(TASK_PREFIX))
-        )
+        return not self.heads.keys().isdisjoint(pause_lanes(hook))
 
     def has_no_process(self, pool: str, hook: str) -> bool:
         """Whether this pool's processes have lately failed to load the app, or this hook."""
@@ -191,6 +189,13 @@ class Snapshot:
     def abandoned(self) -> set[str]:
         """Tokens that have jobs and no live runner."""
         return set(self.running) - self.live_tokens
+
+
+def pause_lanes(hook: str, queue: str | None = None) -> list[str]:
+    """Those of the pauses that would hold back this hook's jobs: by any of its names, or by their queue."""
+    names = registry.names_of(hook.removeprefix(TASK_PREFIX))
+    found = [lanes.name(lanes.PAUSED, "hook", name) for name in names]
+    return found if queue is None else [*found, lanes.name(lanes.PAUSED, "queue", queue)]
 
 
 def _kind(lane: str) -> str:

@@ -116,8 +116,12 @@ def child_keys(store: Store, job_key: str, data: JobData) -> list[str]:
     return [key for batch in batches(store, job_key) for key in batch.job_keys()] if data.children else []
 
 
+def new_message_key() -> str:
+    return f"sent:{new_id()}"
+
+
 def new_message(job_key: str, number: int, name: str, value: str) -> Record:
-    return Record(f"sent:{new_id()}", lanes.name(lanes.MESSAGES, job_key, name), number, "null", value)
+    return Record(new_message_key(), lanes.name(lanes.MESSAGES, job_key, name), number, "null", value)
 
 
 def read_messages(store: Store, job_key: str, name: str) -> list[str]:

@@ -357,6 +357,10 @@ class Registry:
         handlers = [handler for hook, handler in list(self.handlers.items()) if handler.hook == hook]
         return [(handler, limit) for handler in handlers for limit in handler.policy.limits]
 
+    def limit_names(self) -> frozenset[str]:
+        """Those by which a limit can be held."""
+        return frozenset(name for _, limit in self.limits() for name in limit.names)
+
     def _assign_alias(self, alias: str) -> None:
         if self.callbacks(alias):
             return  # it has a handler of its own

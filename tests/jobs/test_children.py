@@ -1,5 +1,6 @@
 """`job.map`: children, their failures, and what becomes of them when their parent ends."""
 
+import asyncio
 import threading
 from collections import Counter
 from dataclasses import dataclass
@@ -89,6 +90,7 @@ def test_an_async_parent_maps_an_async_task(local_jobs):
     job = parent.enqueue()
     local_jobs.drain(raise_errors=True)
     assert (job.refresh().result, len(job.children)) == ([0, 4, 8], 6)
+    assert asyncio.run(job.achildren()) == job.children
 
 
 def test_a_child_may_have_a_map_of_its_own(local_jobs):
